@@ -1,0 +1,1 @@
+//! Model files to named tensors and settings.

@@ -1,0 +1,1 @@
+//! Sequences, batches and generation, in token ids.

@@ -1,0 +1,1 @@
+//! Each model family as a plan of operations.

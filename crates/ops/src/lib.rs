@@ -1,0 +1,31 @@
+//! The vocabulary that models and back ends share.
+//!
+//! A model describes one step as a [`Plan`]: a list of [`Op`]s over buffers, weights and
+//! caches. A [`Backend`] prepares a plan once and runs it for many [`Step`]s.
+
+mod backend;
+mod cache;
+mod format;
+mod op;
+mod plan;
+pub mod scratch;
+mod weights;
+
+pub use backend::*;
+pub use cache::*;
+pub use format::*;
+pub use op::*;
+pub use plan::*;
+pub use weights::*;
+
+/// Every matrix input, head and cache row is a multiple of this many values wide.
+pub const WIDTH_UNIT: usize = 32;
+
+/// The most rows that one sequence may have in a decode step.
+pub const MAX_DECODE_ROWS: usize = 16;
+
+/// Residual streams under hyper-connections.
+pub const STREAMS: usize = 4;
+
+/// Pads a list of selected keys. Like any id out of range, it selects nothing.
+pub const NO_KEY: u32 = u32::MAX;

@@ -1,0 +1,86 @@
+//! Weights, as views of the bytes that a file holds.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use crate::Format;
+
+/// A shared range of bytes, usually of a mapped file. It may start at any address.
+#[derive(Clone)]
+pub struct Bytes {
+    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        let range = 0..owner.as_ref().len();
+        let owner = Arc::new(owner);
+        Self { owner, range }
+    }
+
+    /// A part of these bytes, or `None` if `range` reaches past them.
+    pub fn slice(&self, range: Range<usize>) -> Option<Self> {
+        self.get(range.clone())?;
+        Some(Self {
+            owner: self.owner.clone(),
+            range: self.range.start + range.start..self.range.start + range.end,
+        })
+    }
+}
+
+impl Default for Bytes {
+    fn default() -> Self {
+        Self::new([])
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &(*self.owner).as_ref()[self.range.clone()]
+    }
+}
+
+impl std::fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes", self.range.len())
+    }
+}
+
+/// The bytes of one row-major matrix.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub values: Bytes,
+    /// Empty unless the format keeps its scales apart.
+    pub scales: Bytes,
+}
+
+/// A `[rows, columns]` matrix, or one such matrix for each expert.
+///
+/// Back ends know a weight by the address of its `Arc`, so plans must share one `Arc`.
+#[derive(Debug)]
+pub struct Matrix {
+    pub name: String,
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    /// One entry, or one for each expert.
+    pub stack: Vec<Stored>,
+}
+
+impl Matrix {
+    /// Bytes of one entry of the stack.
+    pub fn bytes_each(&self) -> usize {
+        self.rows * self.format.row_bytes(self.columns)
+            + self.format.scale_bytes(self.rows, self.columns)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.stack.len() * self.bytes_each()
+    }
+}
+
+/// A small parameter, such as a norm's weights, widened to f32 at load.
+pub type Vector = Arc<[f32]>;

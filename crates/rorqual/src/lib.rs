@@ -1,0 +1,1 @@
+//! Runs DeepSeek's sparse-attention models on your own machine.
