@@ -1,0 +1,144 @@
+//! llama.cpp's GGUF files, whole or split.
+
+mod header;
+mod types;
+
+use std::path::{Path, PathBuf};
+
+use rorqual_ops::Bytes;
+
+use self::header::{Entry, Header};
+use crate::files::{self, ShardName};
+use crate::settings::keys::Keys;
+use crate::tensor::{self, Tensor, Tensors};
+use crate::{Error, Result};
+
+const DEFAULT_ALIGNMENT: usize = 32;
+
+pub fn open(path: &Path) -> Result<(Keys, Tensors)> {
+    let shards = shards(path)?;
+    // Only the first shard has the settings. It may have no tensors.
+    let first = &shards[0];
+    let mut keys = Keys::of_gguf(&first.path, first.header.metadata.clone());
+    keys.family()?;
+    let mut tensors = Tensors::new();
+    for shard in &shards {
+        shard.add_tensors(&mut tensors)?;
+    }
+    settle_sizes(&mut keys, &tensors)?;
+    Ok((keys, tensors))
+}
+
+/// Refuses a file whose first bytes already show that it cannot be run.
+pub fn check_start(name: &Path, start: &[u8]) -> Result<()> {
+    let header = match Header::parse(name, start) {
+        // The header may well be longer than `start`.
+        Err(Error::Damaged { .. }) => return Ok(()),
+        header => header?,
+    };
+    if header.integer("split.no").unwrap_or(0) == 0 {
+        Keys::of_gguf(name, header.metadata).family()?;
+    }
+    let check = |entry| types::kind_and_length(name, entry).map(drop);
+    header.entries.iter().try_for_each(check)
+}
+
+/// Fills in the sizes on which writers disagree, from the tensors themselves.
+fn settle_sizes(keys: &mut Keys, tensors: &Tensors) -> Result<()> {
+    let embedding = tensors.get("token_embd.weight");
+    let Some(&vocabulary) = embedding.and_then(|tensor| tensor.shape.first()) else {
+        return Err(keys.refuse("tensor token_embd.weight is missing, so this is no whole model"));
+    };
+    keys.set("vocab_size", vocabulary);
+
+    // Some writers count a drafter's blocks among the model's, and some only announce them.
+    let blocks: usize = keys.require("block_count")?;
+    let drafting = tensors.keys().filter_map(|name| {
+        let block = name.strip_prefix("blk.")?;
+        block.strip_suffix(".nextn.eh_proj.weight")?.parse().ok()
+    });
+    keys.set("block_count", drafting.fold(blocks, usize::min));
+    Ok(())
+}
+
+struct Shard {
+    path: PathBuf,
+    file: Bytes,
+    header: Header,
+}
+
+/// The whole set that `path` belongs to, in order. It is never empty.
+fn shards(path: &Path) -> Result<Vec<Shard>> {
+    if !path.exists() {
+        let problem = format!("no such file or folder; {}", files::MODEL_KINDS);
+        return Err(Error::refused(path, problem));
+    }
+    let named = Shard::open(path)?;
+    let count = named.header.integer("split.count").unwrap_or(1);
+    if count <= 1 {
+        return Ok(vec![named]);
+    }
+    let set = path.to_str().and_then(ShardName::parse);
+    let Some(set) = set.filter(|set| set.count == count) else {
+        let problem = format!(
+            "this is one of {count} shards, and the others cannot be found from its name. \
+             Name them like model-00001-of-{count:05}.gguf"
+        );
+        return Err(Error::refused(path, problem));
+    };
+    let paths: Vec<_> = set.all().into_iter().map(PathBuf::from).collect();
+    files::require_shards(&paths)?;
+    let open = |(index, path): (usize, &PathBuf)| {
+        let shard = Shard::open(path)?;
+        let place = ["split.no", "split.count"].map(|key| shard.header.integer(key));
+        if place != [Some(index), Some(count)] {
+            let problem = format!("it does not hold shard {} of {count}", index + 1);
+            return Err(Error::damaged(path, problem));
+        }
+        Ok(shard)
+    };
+    paths.iter().enumerate().map(open).collect()
+}
+
+impl Shard {
+    fn open(path: &Path) -> Result<Self> {
+        let file = files::map(path)?;
+        Ok(Self {
+            path: path.to_owned(),
+            header: Header::parse(path, &file)?,
+            file,
+        })
+    }
+
+    fn add_tensors(&self, tensors: &mut Tensors) -> Result<()> {
+        let Self { path, file, header } = self;
+        let damaged = |problem| Error::damaged(path, problem);
+        let alignment = header.integer("general.alignment");
+        let alignment = alignment.unwrap_or(DEFAULT_ALIGNMENT);
+        if !alignment.is_power_of_two() {
+            return Err(damaged(format!("its alignment is {alignment}")));
+        }
+        let data = header.length.next_multiple_of(alignment);
+        let mut entries: Vec<&Entry> = header.entries.iter().collect();
+        entries.sort_by_key(|entry| entry.offset);
+        let mut end = data;
+        for entry in entries {
+            let name = &entry.name;
+            let (kind, length) = types::kind_and_length(path, entry)?;
+            let start = data.saturating_add(entry.offset);
+            if start < end || start % alignment != 0 {
+                return Err(damaged(format!("tensor {name} is out of place")));
+            }
+            end = start.saturating_add(length);
+            let values = file.slice(start..end).ok_or_else(|| {
+                let length = file.len();
+                damaged(format!(
+                    "it is cut short at {length} bytes, and tensor {name} ends at {end}"
+                ))
+            })?;
+            let tensor = Tensor::new(kind, entry.shape.clone(), values);
+            tensor::insert(tensors, path, name.clone(), tensor)?;
+        }
+        Ok(())
+    }
+}

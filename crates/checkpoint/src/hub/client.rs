@@ -1,0 +1,160 @@
+//! The requests that a download makes.
+//!
+//! hf-hub's own downloader learns a file's size only as it starts on it, too late for a check of
+//! disk space, and fails on mirrors that send no ETag with a ranged reply.
+
+use std::io::Read;
+use std::path::{Component, Path};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::Hub;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+/// A mirror may fetch much of a file before it sends the first byte.
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_LISTING_PAGES: usize = 100;
+
+type Result<T> = std::result::Result<T, String>;
+
+pub struct RemoteFile {
+    pub path: String,
+    pub size: u64,
+    /// The hash that names the file's blob in the cache.
+    pub hash: String,
+}
+
+/// A repository, at the commit that was its newest when first asked.
+pub struct Client<'a> {
+    hub: &'a Hub,
+    repository: &'a str,
+    agent: ureq::Agent,
+    pub commit: String,
+}
+
+impl<'a> Client<'a> {
+    pub fn connect(hub: &'a Hub, repository: &'a str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let agent = ureq::builder()
+            .try_proxy_from_env(true)
+            .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
+            .timeout_connect(CONNECT_TIMEOUT)
+            .timeout_read(READ_TIMEOUT)
+            .user_agent(concat!("rorqual/", env!("CARGO_PKG_VERSION")));
+        let mut client = Self {
+            hub,
+            repository,
+            agent: agent.build(),
+            commit: String::new(),
+        };
+        let url = format!("{}/api/models/{repository}/revision/main", hub.endpoint);
+        client.commit = hash(json::<Revision>(client.send(client.get(&url))?)?.sha)?;
+        Ok(client)
+    }
+
+    pub fn files(&self) -> Result<Vec<RemoteFile>> {
+        #[derive(Deserialize)]
+        struct Entry {
+            r#type: String,
+            path: String,
+            #[serde(default)]
+            size: u64,
+            oid: String,
+            lfs: Option<Lfs>,
+        }
+        #[derive(Deserialize)]
+        struct Lfs {
+            oid: String,
+        }
+        let api = format!("{}/api/models/{}", self.hub.endpoint, self.repository);
+        let mut query = "recursive=true".to_owned();
+        let mut files = Vec::new();
+        for _ in 0..MAX_LISTING_PAGES {
+            let page = self.send(self.get(&format!("{api}/tree/{}?{query}", self.commit)))?;
+            let next = page.header("link").and_then(next_query).map(str::to_owned);
+            for entry in json::<Vec<Entry>>(page)? {
+                let inside = |part| matches!(part, Component::Normal(_));
+                if entry.r#type == "file" && Path::new(&entry.path).components().all(inside) {
+                    files.push(RemoteFile {
+                        path: entry.path,
+                        size: entry.size,
+                        hash: entry.lfs.map_or(entry.oid, |lfs| lfs.oid),
+                    });
+                }
+            }
+            match next {
+                Some(next) => query = next,
+                None => break,
+            }
+        }
+        Ok(files)
+    }
+
+    /// A file's bytes from `start` on, and where they really begin: a server may ignore the range.
+    pub fn read(&self, file: &RemoteFile, start: u64) -> Result<(u64, impl Read + use<>)> {
+        let (endpoint, repository) = (&self.hub.endpoint, self.repository);
+        let path = file
+            .path
+            .replace('%', "%25")
+            .replace('#', "%23")
+            .replace('?', "%3F");
+        let request = self.get(&format!(
+            "{endpoint}/{repository}/resolve/{}/{path}",
+            self.commit
+        ));
+        let response = self.send(request.set("Range", &format!("bytes={start}-")))?;
+        let start = if response.status() == 206 { start } else { 0 };
+        Ok((start, response.into_reader().take(file.size - start)))
+    }
+
+    fn get(&self, url: &str) -> ureq::Request {
+        let request = self.agent.get(url);
+        match &self.hub.token {
+            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
+            None => request,
+        }
+    }
+
+    fn send(&self, request: ureq::Request) -> Result<ureq::Response> {
+        let endpoint = &self.hub.endpoint;
+        request.call().map_err(|error| match error {
+            ureq::Error::Status(status @ (401 | 403 | 404), _) => format!(
+                "there is no such file or folder here, and {endpoint} answered {status}. Check \
+                 the name; for a private or gated model, set HF_TOKEN"
+            ),
+            ureq::Error::Status(status, _) => {
+                format!("{endpoint} answered {status}. Try again later")
+            }
+            // This one's text would repeat the token.
+            error if error.kind() == ureq::ErrorKind::BadHeader => {
+                "a header is not valid. Check HF_TOKEN".to_owned()
+            }
+            error => format!("{error}. Check the connection, or name a local file or folder"),
+        })
+    }
+}
+
+/// Hashes become file names, so nothing else may pass for one.
+pub fn hash(text: String) -> Result<String> {
+    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        true => Ok(text),
+        false => Err("the hub gave no hash for its files. For a gated model, set HF_TOKEN".into()),
+    }
+}
+
+/// The query of the next page in a `Link` header. Its address is left aside, since a mirror may
+/// pass on the hub's own.
+fn next_query(link: &str) -> Option<&str> {
+    let next = link.split(',').find(|link| link.contains("rel=\"next\""))?;
+    Some(next.split_once('?')?.1.split_once('>')?.0)
+}
+
+fn json<T: serde::de::DeserializeOwned>(response: ureq::Response) -> Result<T> {
+    let text = response.into_string().map_err(|cause| cause.to_string())?;
+    serde_json::from_str(&text)
+        .map_err(|cause| format!("the hub's answer makes no sense ({cause}). Check HF_ENDPOINT"))
+}
