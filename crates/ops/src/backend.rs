@@ -85,6 +85,9 @@ pub trait Backend: Send {
     fn prepare(&mut self, plan: Plan) -> Result<Prepared>;
 
     /// Fills the first rows of one of the plan's inputs. u32 values travel as their bits.
+    ///
+    /// It also takes one of the plan's outputs, so that a test can see what a step left unwritten.
+    /// The memory of inputs and outputs is therefore not reused within the plan.
     fn write(&mut self, plan: Prepared, input: Buffer, values: &[f32]) -> Result<()>;
 
     fn run(&mut self, plan: Prepared, step: &Step) -> Result<Outcome>;

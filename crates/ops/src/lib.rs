@@ -5,10 +5,18 @@
 
 mod backend;
 mod cache;
+mod check;
+pub mod decode;
+mod footprint;
 mod format;
 mod op;
+mod operands;
 mod plan;
+pub mod reference;
+pub mod rounding;
+pub mod scalar;
 pub mod scratch;
+pub mod testing;
 mod weights;
 
 pub use backend::*;
