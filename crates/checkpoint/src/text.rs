@@ -30,6 +30,8 @@ pub struct TextAssets {
     /// Whether plain text starts with BOS. `None` leaves it to the tokenizer.
     pub add_bos: Option<bool>,
     pub sampling: Sampling,
+    /// Whether the config describes a DSpark drafter, which tells V4's releases apart.
+    pub dspark: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -123,6 +125,7 @@ impl TextAssets {
             eos_token: spelling("eos_token")?,
             add_bos: tokens.get("add_bos_token")?,
             sampling: Sampling::read(generation)?,
+            dspark: config.has(("dspark_block_size", "")),
         })
     }
 
@@ -152,6 +155,7 @@ impl TextAssets {
             eos,
             add_bos: keys.get("tokenizer.ggml.add_bos_token")?,
             sampling: Sampling::read(keys)?,
+            dspark: false,
             tokenizer: TokenizerSource::Gguf(vocabulary),
         })
     }
