@@ -1,0 +1,25 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] rorqual_checkpoint::Error),
+    #[error("{origin} is not a usable tokenizer ({cause}); download the model again")]
+    Tokenizer { origin: String, cause: String },
+    #[error(
+        "the GGUF's {0} is not supported; use the model's safetensors release, which has a \
+         tokenizer.json"
+    )]
+    UnsupportedTokenizer(String),
+    #[error("the text cannot be tokenized: {0}")]
+    Encode(String),
+    #[error("the text has over {0} blank characters in a row; shorten that run")]
+    LongBlank(usize),
+    #[error("{0}, so it cannot chat; use --raw to continue plain text")]
+    NoChat(String),
+    #[error("the model's chat template failed ({0}); use --raw to write the prompt yourself")]
+    Template(#[from] minijinja::Error),
+    /// A thinking setting that the model does not have.
+    #[error("{0}")]
+    Thinking(&'static str),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,131 @@
+use std::path::Path;
+
+use rorqual_chat::{ReplyDecoder, Tokenizer};
+use rorqual_checkpoint::GgufVocabulary;
+use rorqual_ops::testing::data;
+use serde_json::{Value, from_value};
+
+use crate::{byte_vocabulary, read_json};
+
+pub fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+    let mut decoder = ReplyDecoder::plain(tokenizer);
+    ids.iter().map(|&id| decoder.push(id).1).collect()
+}
+
+/// The vocabulary that llama.cpp's converter writes for a `tokenizer.json`.
+fn converted(path: &Path, pre: &str) -> GgufVocabulary {
+    let json = read_json(path);
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let plain = json["model"]["vocab"].as_object().unwrap().iter();
+    let plain = plain.map(|(token, id)| (id.as_u64(), (token.clone(), 1)));
+    let added = json["added_tokens"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|token| {
+            let kind = if token["special"] == true { 3 } else { 4 };
+            (token["id"].as_u64(), (text(&token["content"]), kind))
+        });
+    let by_id: std::collections::BTreeMap<_, _> = plain.chain(added).collect();
+    let (tokens, types) = by_id.into_values().unzip();
+    let merge = |merge: &Value| match merge {
+        Value::Array(pair) => format!("{} {}", text(&pair[0]), text(&pair[1])),
+        joined => text(joined),
+    };
+    let merges = json["model"]["merges"].as_array().unwrap();
+    GgufVocabulary {
+        model: "gpt2".into(),
+        pre: Some(pre.into()),
+        merges: merges.iter().map(merge).collect(),
+        tokens,
+        types,
+        ..GgufVocabulary::default()
+    }
+}
+
+/// Random joins of awkward pieces, and long runs, which must take about linear time to end at all.
+fn awkward_texts() -> Vec<String> {
+    let pieces: Vec<&str> =
+        "the| whale|'s|'LL| |   |\n|\r\n|\t|7|2027|½|٣|.|...|$x|_a|鲸鱼|くじら|クジラ\
+        |고래|é|e\u{301}|😀|\u{a0}|\u{0}|\u{ad}|<think>|<｜User｜>|<fim"
+            .split('|')
+            .collect();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let random = |_| (0..30).map(|_| *rng.choice(&pieces).unwrap()).collect();
+    let runs = ["Z", " ", "."].map(|piece| piece.repeat(131_072));
+    (0..300).map(random).chain(runs).collect()
+}
+
+#[test]
+fn json_and_gguf_give_the_reference_ids() {
+    for (name, pre) in [
+        ("v4", "joyai-llm"),
+        ("granite", "refact"),
+        ("smollm2", "smollm"),
+    ] {
+        let Some(path) = data(&format!("models/data/tokenizers/{name}/tokenizer.json")) else {
+            continue;
+        };
+        let reference = ::tokenizers::Tokenizer::from_file(&path).unwrap();
+        let json = Tokenizer::from_file(&path).unwrap();
+        let gguf = Tokenizer::from_gguf(&converted(&path, pre)).unwrap();
+        for text in awkward_texts() {
+            let expected = reference.encode_fast(&*text, false).unwrap();
+            for tokenizer in [&json, &gguf] {
+                let ids = tokenizer.encode(&text).unwrap();
+                assert!(ids == expected.get_ids(), "{name}: {text:.200}");
+                assert!(decode(tokenizer, &ids) == text, "{name}: {text:.200}");
+            }
+        }
+    }
+}
+
+#[test]
+fn gguf_vocabularies_pass_llama_cpps_cases() {
+    for name in ["llama-bpe", "qwen2", "llama-spm"] {
+        let Some(path) = data(&format!("models/data/tokenizers/gguf/{name}.json")) else {
+            continue;
+        };
+        let mut json = read_json(&path);
+        let vocabulary = GgufVocabulary {
+            model: from_value(json["model"].take()).unwrap(),
+            pre: from_value(json["pre"].take()).unwrap(),
+            tokens: from_value(json["tokens"].take()).unwrap(),
+            merges: from_value(json["merges"].take()).unwrap(),
+            types: from_value(json["types"].take()).unwrap(),
+            scores: from_value(json["scores"].take()).unwrap(),
+            add_space_prefix: None,
+        };
+        let tokenizer = Tokenizer::from_gguf(&vocabulary).unwrap();
+        let cases: Vec<(String, Vec<u32>)> = from_value(json["cases"].take()).unwrap();
+        assert!(cases.len() > 40);
+        for (text, ids) in cases {
+            assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
+fn unknown_or_damaged_vocabularies_are_refused_by_name() {
+    for (model, pre, merge, named) in [
+        ("bert", "default", "a b", "\"bert\""),
+        ("gpt2", "tekken", "a b", "\"tekken\""),
+        ("gpt2", "smollm", "<|turn|> <|end|>", "<|turn|> <|end|>"),
+    ] {
+        let vocabulary = GgufVocabulary {
+            model: model.into(),
+            pre: Some(pre.into()),
+            merges: vec![merge.into()],
+            ..byte_vocabulary()
+        };
+        let message = Tokenizer::from_gguf(&vocabulary).err().unwrap().to_string();
+        assert!(message.contains(named), "{message}");
+    }
+}
+
+#[test]
+fn a_blank_too_long_for_the_regex_engine_is_refused() {
+    let tokenizer = Tokenizer::from_gguf(&byte_vocabulary()).unwrap();
+    let message = tokenizer.encode(&" ".repeat(3 << 20)).unwrap_err();
+    assert!(message.to_string().contains("blank"), "{message}");
+}
