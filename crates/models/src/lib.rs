@@ -100,18 +100,29 @@ impl Model {
                 head,
             })
         })?;
+        model.check().map_err(|cause| {
+            let rounding =
+                precision == Precision::Fast && Self::outline(checkpoint, Precision::Exact).is_ok();
+            let remedy = if rounding {
+                ". Use --precision exact"
+            } else {
+                ""
+            };
+            Error::Refused {
+                path: checkpoint.path().to_owned(),
+                problem: format!("the model has sizes that are not supported ({cause}){remedy}"),
+            }
+        })?;
+        Ok(model)
+    }
+
+    fn check(&self) -> rorqual_ops::Result<()> {
         let whole = Shape {
             phase: Phase::Decode,
             rows: 1,
-            context: model.context,
+            context: self.context,
         };
-        match model.plan(whole, Logits::All).plan.check() {
-            Ok(()) => Ok(model),
-            Err(cause) => Err(Error::Refused {
-                path: checkpoint.path().to_owned(),
-                problem: format!("the model has sizes that are not supported ({cause})"),
-            }),
-        }
+        self.plan(whole, Logits::All).plan.check()
     }
 
     pub fn family(&self) -> Family {

@@ -143,7 +143,7 @@ impl Download<'_> {
         let made = fs::create_dir_all(link.parent().unwrap_or(&link))
             .and_then(|()| std::os::unix::fs::symlink(target, &link));
         match made {
-            // Another download made it, or it outlived its blob.
+            // Another download made it, or it had outlived its blob.
             Err(_) if link.exists() => Ok(()),
             made => made.map_err(Error::io(&link)),
         }
