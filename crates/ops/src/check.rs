@@ -1,14 +1,5 @@
 //! The rules of a plan and of a step. Kernels check no bounds, so all that they assume is here.
 
-/// Returns the formatted message unless the rule holds.
-macro_rules! require {
-    ($rule:expr, $($message:tt)+) => {
-        if !$rule {
-            return Err(format!($($message)+));
-        }
-    };
-}
-
 mod sizes;
 mod step;
 

@@ -9,7 +9,7 @@ fn matrix_bytes<'a>(matrices: impl IntoIterator<Item = &'a Arc<Matrix>>) -> usiz
 }
 
 fn slice_bytes<T>(slices: Vec<&Arc<[T]>>) -> usize {
-    slices.iter().map(|slice| size_of_val::<[T]>(slice)).sum()
+    slices.iter().map(|slice| size_of_val(&slice[..])).sum()
 }
 
 impl Op {

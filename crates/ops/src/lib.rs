@@ -3,8 +3,18 @@
 //! A model describes one step as a [`Plan`]: a list of [`Op`]s over buffers, weights and
 //! caches. A [`Backend`] prepares a plan once and runs it for many [`Step`]s.
 
+/// Returns the formatted message unless the rule holds.
+macro_rules! require {
+    ($rule:expr, $($message:tt)+) => {
+        if !$rule {
+            return Err(format!($($message)+));
+        }
+    };
+}
+
 mod backend;
 mod cache;
+pub mod cases;
 mod check;
 pub mod decode;
 mod footprint;

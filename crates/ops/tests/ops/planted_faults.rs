@@ -1,0 +1,233 @@
+//! The table of cases is itself tested: a sound back end passes, and each planted fault fails.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use rorqual_ops::reference::Reference;
+use rorqual_ops::*;
+
+/// The reference, with a fault planted at one of its doors.
+struct Faulty {
+    inner: Reference,
+    op: fn(&mut Op),
+    span: fn(&mut Span),
+    written: fn(&mut [f32]),
+    /// Is given the values that are read, and the width of their rows.
+    read: fn(&mut [f32], usize),
+    outcome: fn(&mut Outcome),
+}
+
+impl Default for Faulty {
+    fn default() -> Self {
+        Self {
+            inner: Reference::default(),
+            op: |_| {},
+            span: |_| {},
+            written: |_| {},
+            read: |_, _| {},
+            outcome: |_| {},
+        }
+    }
+}
+
+impl Backend for Faulty {
+    fn name(&self) -> String {
+        "faulty".into()
+    }
+
+    fn memory(&self) -> u64 {
+        self.inner.memory()
+    }
+
+    fn scratch_bytes(&self, plan: &Plan) -> Result<u64> {
+        self.inner.scratch_bytes(plan)
+    }
+
+    fn prompt_rows(&self) -> usize {
+        self.inner.prompt_rows()
+    }
+
+    fn load(&mut self, plan: &Plan, room: Capacity, progress: &(dyn Fn(u64) + Sync)) -> Result<()> {
+        self.inner.load(plan, room, progress)
+    }
+
+    fn prepare(&mut self, mut plan: Plan) -> Result<Prepared> {
+        plan.ops.iter_mut().for_each(self.op);
+        self.inner.prepare(plan)
+    }
+
+    fn write(&mut self, plan: Prepared, input: Buffer, values: &[f32]) -> Result<()> {
+        let mut values = values.to_vec();
+        (self.written)(&mut values);
+        self.inner.write(plan, input, &values)
+    }
+
+    fn run(&mut self, plan: Prepared, step: &Step) -> Result<Outcome> {
+        let mut step = step.to_vec();
+        step.iter_mut().for_each(self.span);
+        let mut outcome = self.inner.run(plan, &step)?;
+        (self.outcome)(&mut outcome);
+        Ok(outcome)
+    }
+
+    fn read(&mut self, plan: Prepared, output: Buffer, rows: usize) -> Result<Vec<f32>> {
+        let mut values = self.inner.read(plan, output, rows)?;
+        (self.read)(&mut values, output.width);
+        Ok(values)
+    }
+
+    fn profile(&mut self, plan: Prepared, step: &Step) -> Result<Vec<KernelTime>> {
+        self.inner.profile(plan, step)
+    }
+
+    fn bandwidth(&mut self) -> Result<f64> {
+        self.inner.bandwidth()
+    }
+}
+
+fn check(name: &str, plant: impl FnOnce(&mut Faulty)) -> Result<(), String> {
+    let case = cases::all().into_iter().find(|case| case.name == name);
+    let mut backend = Faulty::default();
+    plant(&mut backend);
+    case.expect(name).check(&mut backend)
+}
+
+/// The case must fail on what the back end computed, with `words` in its message.
+#[track_caller]
+fn assert_caught(name: &str, words: &str, plant: impl FnOnce(&mut Faulty)) {
+    let message = check(name, plant).expect_err(name);
+    let parts = [name, "step ", "row ", words];
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+}
+
+/// Plants an edit of one kind of operation.
+macro_rules! edit {
+    ($kind:ident($op:ident) => $edit:expr) => {
+        |backend: &mut Faulty| {
+            backend.op = |op| {
+                if let Op::$kind($op) = op {
+                    $edit;
+                }
+            }
+        }
+    };
+}
+
+fn zeroed(vector: &Vector) -> Vector {
+    vec![0.0; vector.len()].into()
+}
+
+fn swap_nibbles(matrix: &mut Arc<Matrix>) {
+    let Stored { values, scales } = matrix.stack[0].clone();
+    let values = values.iter().map(|byte| byte.rotate_left(4)).collect();
+    let shape = [matrix.rows, matrix.columns];
+    *matrix = crate::matrix(matrix.format, shape, values, scales.to_vec());
+}
+
+#[test]
+fn the_reference_passes_every_case() {
+    let mut names = HashSet::new();
+    for case in cases::all() {
+        case.check(&mut Reference::default()).unwrap();
+        assert!(names.insert(case.name.clone()), "{} is twice", case.name);
+    }
+}
+
+#[test]
+fn noise_that_flips_cache_roundings_passes() {
+    let noise = |backend: &mut Faulty| {
+        backend.written = |values| {
+            let numbers = values.iter_mut().filter(|value| value.is_normal());
+            numbers.for_each(|v| *v = f32::from_bits(v.to_bits() ^ (v.to_bits() >> 4 & 7)));
+        }
+    };
+    for name in [
+        "attention/rising/decode/fast",
+        "sparse_attention/rounded/decode/exact",
+        "select/64x128/prompt/fast",
+    ] {
+        check(name, noise).unwrap();
+    }
+}
+
+#[test]
+fn wrong_arithmetic_is_caught() {
+    let off = "of its norm";
+    let plant = edit!(Project(op) => swap_nibbles(&mut op.matrices[0]));
+    assert_caught("project/fp4/decode/fast", off, plant);
+    let plant = edit!(Experts(op) => op.networks.limit = f32::INFINITY);
+    assert_caught("experts/q2_k/prompt/fast", off, plant);
+    let plant = edit!(Experts(op) => op.shared = None);
+    assert_caught("experts/q8_0/decode/fast", off, plant);
+    let plant = edit!(Norm(op) => op.norm.epsilon = 0.0);
+    assert_caught("norm/plain/decode/fast", off, plant);
+    let plant = edit!(HyperConnect(op) => op.sinkhorn_rounds = 19);
+    assert_caught("hyper_connect/tiny/prompt/fast", off, plant);
+    let plant = edit!(Attention(op) => op.rope.pairing = Pairing::Halves);
+    assert_caught("attention/4x128/decode/fast", off, plant);
+    let plant = edit!(SparseAttention(op) => op.sinks = zeroed(&op.sinks));
+    assert_caught("sparse_attention/window/prompt/fast", off, plant);
+    let plant = edit!(SparseAttention(op) => op.compressed.as_mut().unwrap().selected = None);
+    assert_caught("compress/ratio_4/decode/fast", off, plant);
+    let plant = edit!(Compress(op) => op.position_bias = zeroed(&op.position_bias));
+    assert_caught("compress/ratio_128/prompt/fast", off, plant);
+    let plant = edit!(Compress(op) => op.hadamard = false);
+    assert_caught("select/4x128/decode/fast", "which scores", plant);
+    assert_caught("project/f32/decode/exact", off, |backend| {
+        backend.written = |values| CacheFormat::F16.round(values);
+    });
+}
+
+#[test]
+fn a_skipped_row_is_caught() {
+    assert_caught("project/q8_0/prompt/fast", "NaN instead of", |backend| {
+        backend.read = |values, width| values.rchunks_mut(width).next().unwrap().fill(f32::NAN);
+    });
+}
+
+#[test]
+fn sequences_that_share_pages_are_caught() {
+    assert_caught("attention/9x64/decode/fast", "column", |backend| {
+        backend.span = |span| span.pages = &[0, 1][..span.pages.len()];
+    });
+}
+
+#[test]
+fn a_result_that_depends_on_the_batch_is_caught() {
+    assert_caught("project/q4_k/decode/fast", "cut otherwise", |backend| {
+        backend.read = |values, width| {
+            if values.len() == width {
+                values[7] = values[7].next_up();
+            }
+        };
+    });
+}
+
+#[test]
+fn ties_that_go_to_the_higher_id_are_caught() {
+    assert_caught("select/4x128/prompt/fast", "scores 0e0", |backend| {
+        // Only where the selection is the first ids of many, which is what an all-zero row gives.
+        backend.read = |values, width| {
+            let rows = bytemuck::cast_slice_mut::<f32, u32>(values).chunks_mut(width);
+            for ids in rows.skip(100).filter(|ids| ids[7] == 7) {
+                ids[7] = 8;
+            }
+        };
+    });
+    assert_caught("pick/49155/decode/fast", "picked", |backend| {
+        backend.outcome = |outcome| outcome.picks.iter_mut().for_each(|id| *id = (*id).max(1));
+    });
+}
+
+#[test]
+fn hidden_and_stray_faults_are_caught() {
+    assert_caught("feed_forward/poison/decode/exact", "no fault", |backend| {
+        backend.written = |values| values.iter_mut().for_each(|v| *v = v.clamp(-9.0, 9.0));
+    });
+    assert_caught("select/poison/decode/fast", "no fault", |backend| {
+        backend.outcome = |outcome| outcome.faults.fill(false);
+    });
+    assert_caught("attention/poison/decode/fast", "fault flag", |backend| {
+        backend.outcome = |outcome| outcome.faults[0] = outcome.faults.contains(&true);
+    });
+}
