@@ -1,0 +1,126 @@
+//! Products of stored weights and activations, [`PANEL`] rows of weights at a time.
+//!
+//! Decode takes dot products along each row as it streams by. Prompts first turn the rows into a
+//! panel, in which each has a lane, and then pass tiles of tokens over it. Either way a token
+//! meets the same arithmetic whichever tokens are beside it.
+
+mod activations;
+mod dots;
+pub mod floats;
+pub mod panel;
+mod quantised;
+mod tiles;
+
+use std::ops::Range;
+
+use rorqual_ops::{Format, Matrix, Phase};
+
+pub use activations::{Inputs, Run, quantise};
+pub use dots::floats as float_dots;
+pub use quantised::widen_e2m1;
+pub use tiles::multiply_floats;
+
+use crate::grid::Space;
+use crate::simd::{InstructionSet, LANES};
+
+/// Rows of weights that are multiplied together.
+pub const PANEL: usize = 2 * LANES;
+
+/// A value for each row of a panel.
+pub type Line = [f32; PANEL];
+
+/// Receives the results of some consecutive tokens, with the number of the first.
+pub type Sink<'a> = dyn FnMut(usize, &[Line]) + 'a;
+
+/// Columns that share a scale in the finest formats. A group has one lane of a vector.
+const GROUP: usize = 16;
+
+/// Columns of quantised weights that are unpacked together.
+pub const RUN: usize = GROUP * LANES;
+
+/// One matrix, where the file has it.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    format: Format,
+    columns: usize,
+    row_bytes: usize,
+    values: &'a [u8],
+    scales: &'a [u8],
+}
+
+impl<'a> Weights<'a> {
+    pub fn new(matrix: &'a Matrix, entry: usize) -> Self {
+        let stored = &matrix.stack[entry];
+        Self::over(
+            matrix.format,
+            matrix.columns,
+            &stored.values,
+            &stored.scales,
+        )
+    }
+
+    pub fn from_floats(values: &'a [f32], columns: usize) -> Self {
+        Self::over(Format::F32, columns, bytemuck::cast_slice(values), &[])
+    }
+
+    fn over(format: Format, columns: usize, values: &'a [u8], scales: &'a [u8]) -> Self {
+        Self {
+            format,
+            columns,
+            row_bytes: format.row_bytes(columns),
+            values,
+            scales,
+        }
+    }
+}
+
+/// Whether a format's weights are small integers, which can multiply rounded activations.
+pub fn is_quantised(format: Format) -> bool {
+    format.block_weights() > 1
+}
+
+/// One thread's means of multiplying.
+pub struct Multiplier<'a> {
+    set: InstructionSet,
+    phase: Phase,
+    panel: &'a mut [Line],
+}
+
+impl<'a> Multiplier<'a> {
+    /// For matrices of up to `columns`.
+    pub fn new(set: InstructionSet, phase: Phase, columns: usize, space: &mut Space<'a>) -> Self {
+        let panel = space.take(columns.next_multiple_of(RUN));
+        Self { set, phase, panel }
+    }
+
+    /// Multiplies each of `inputs` by up to [`PANEL`] rows. The rest of each line means nothing.
+    pub fn multiply(
+        &mut self,
+        weights: &Weights,
+        rows: Range<usize>,
+        inputs: &Inputs,
+        sink: &mut Sink,
+    ) {
+        let (set, panel) = (self.set, &mut *self.panel);
+        match (
+            is_quantised(weights.format),
+            inputs.are_quantised(),
+            self.phase,
+        ) {
+            (true, true, Phase::Decode) => dots::quantised(set, weights, rows, inputs, sink),
+            (true, true, Phase::Prompt) => {
+                let panel = panel::pack_codes(set, weights, rows, panel);
+                tiles::codes(set, quantised::scheme(weights.format), panel, inputs, sink);
+            }
+            (false, _, Phase::Decode) => dots::floats(set, weights, rows, inputs, sink),
+            (false, _, Phase::Prompt) => {
+                let panel = panel::pack_floats(set, weights, rows, panel);
+                tiles::floats(set, panel, inputs, sink);
+            }
+            (true, false, _) => {
+                let panel = panel::pack_widened(set, weights, rows, panel);
+                tiles::floats(set, panel, inputs, sink);
+            }
+        }
+    }
+}

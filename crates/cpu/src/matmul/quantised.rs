@@ -1,0 +1,444 @@
+//! Each quantised format's unpacking, which decode and prompts share.
+
+use fearless_simd::{u64x2, u64x8};
+use rorqual_ops::Format;
+use rorqual_ops::decode::IQ2_XXS_GRID;
+use rorqual_ops::rounding::E2M1;
+
+use super::{GROUP, RUN, Weights};
+use crate::grid::CACHE_LINE;
+use crate::simd::*;
+
+/// [`RUN`] weights, laid out like a [`super::Run`]. A weight is `code * scale - minimum`.
+pub struct Unpacked<I: Isa> {
+    pub codes: [u8x64<I>; 4],
+    pub scales: f32x16<I>,
+    pub minimums: f32x16<I>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Scheme {
+    /// Each pair of groups shares its scale and minimum.
+    pub paired: bool,
+    /// Codes are small and there are minimums. Otherwise codes are signed.
+    pub affine: bool,
+}
+
+pub trait Quantised {
+    const FORMAT: Format;
+    const SCHEME: Scheme = Scheme {
+        paired: true,
+        affine: false,
+    };
+    const RUN_BYTES: usize = Self::FORMAT.row_bytes(RUN);
+
+    /// `apart` holds the scales of a format that stores them apart.
+    fn unpack<I: Isa>(s: I, bytes: &[u8], apart: [u8; 8]) -> Unpacked<I>;
+}
+
+/// Evaluates `body` with `F` as the type for a quantised format.
+macro_rules! with_quantised {
+    ($format:expr, $F:ident => $body:expr) => {
+        with_quantised!($format, $F, $body, Fp4 Q8_0 Mxfp4 Iq2Xxs Q2K Q4K Q6K)
+    };
+    ($format:expr, $F:ident, $body:expr, $($name:ident)*) => {
+        match $format {
+            $(rorqual_ops::Format::$name => {
+                type $F = $crate::matmul::quantised::$name;
+                $body
+            })*
+            other => unreachable!("{other} is not quantised"),
+        }
+    };
+}
+pub(super) use with_quantised;
+
+pub fn scheme(format: Format) -> Scheme {
+    with_quantised!(format, F => F::SCHEME)
+}
+
+/// `bytes`, filled up with zeros.
+#[cold]
+fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let mut all = [0; N];
+    all[..bytes.len()].copy_from_slice(bytes);
+    all
+}
+
+/// Unpacks one run of a row, and asks for the bytes that lie `ahead` of it.
+#[inline(always)]
+pub fn unpack<I: Isa, F: Quantised>(
+    s: I,
+    weights: &Weights,
+    (row, run): (usize, usize),
+    ahead: usize,
+) -> Unpacked<I> {
+    let mut bytes = &weights.values[row * weights.row_bytes + run * F::RUN_BYTES..];
+    for line in 0..F::RUN_BYTES.div_ceil(CACHE_LINE) {
+        s.prefetch(bytes.as_ptr().wrapping_add(ahead + line * CACHE_LINE));
+    }
+    // A row of small blocks may end within a run. The rest is then read from the next row, or
+    // from padding, and given a scale of zero.
+    let ragged = F::FORMAT.block_weights() < RUN;
+    let spare: [u8; Q8_0::RUN_BYTES];
+    if ragged && bytes.len() < F::RUN_BYTES {
+        spare = padded(bytes);
+        bytes = &spare;
+    }
+    let mut apart = [0; 8];
+    if F::FORMAT.scale_bytes(1, RUN) > 0 {
+        let scales = &weights.scales[(row * weights.columns + run * RUN) / 32..];
+        apart = scales
+            .first_chunk()
+            .map_or_else(|| padded(scales), |eight| *eight);
+    }
+    let mut unpacked = F::unpack(s, &bytes[..F::RUN_BYTES], apart);
+    let groups = (weights.columns - run * RUN) / GROUP;
+    if ragged && groups < LANES {
+        let within = u32x16::load_array(s, lanes!(|lane| lane as u32)).simd_lt(groups as u32);
+        unpacked.scales = within.select(unpacked.scales, f32x16::splat(s, 0.0));
+    }
+    unpacked
+}
+
+/// Signed codes, as the instruction set's dot product wants them.
+#[inline(always)]
+fn signed<I: Isa>(s: I, [a, b, c, d]: [u8x64<I>; 4], scales: f32x16<I>) -> Unpacked<I> {
+    let bias = I::CODE_BIAS;
+    Unpacked {
+        codes: [a ^ bias, b ^ bias, c ^ bias, d ^ bias],
+        scales,
+        minimums: f32x16::splat(s, 0.0),
+    }
+}
+
+/// From 32 fours of bytes: the first and the second, and then the third and the last, of every 16
+/// bytes. Each takes up half a vector.
+#[inline(always)]
+fn deal_two<I: Isa>(low: u8x64<I>, high: u8x64<I>) -> (u32x16<I>, u32x16<I>) {
+    let (even, odd) = low
+        .bitcast::<u32x16<I>>()
+        .deinterleave(high.bitcast::<u32x16<I>>());
+    even.deinterleave(odd)
+}
+
+/// Takes a run's bytes from the order of their columns to that of [`Unpacked::codes`].
+#[inline(always)]
+fn deal<I: Isa>([a, b, c, d]: [u8x64<I>; 4]) -> [u8x64<I>; 4] {
+    let early = a
+        .bitcast::<u32x16<I>>()
+        .deinterleave(b.bitcast::<u32x16<I>>());
+    let late = c
+        .bitcast::<u32x16<I>>()
+        .deinterleave(d.bitcast::<u32x16<I>>());
+    let (first, third) = early.0.deinterleave(late.0);
+    let (second, last) = early.1.deinterleave(late.1);
+    [
+        first.bitcast(),
+        second.bitcast(),
+        third.bitcast(),
+        last.bitcast(),
+    ]
+}
+
+/// Lane `g` gets byte `choice[g]` of `bytes`, in each of its four bytes.
+#[inline(always)]
+fn spread<I: Isa>(s: I, bytes: u8x16<I>, choice: [u32; LANES]) -> u32x16<I> {
+    let indices = (u32x16::load_array(s, choice) * 0x0101_0101).to_bytes();
+    u8x64::block_splat(bytes)
+        .swizzle_dyn_within_blocks(indices)
+        .bitcast()
+}
+
+/// Rearranges every 16 bytes in the same way.
+#[inline(always)]
+fn shuffle<I: Isa>(s: I, bytes: u8x64<I>, order: [u8; 16]) -> u8x64<I> {
+    bytes.swizzle_dyn_within_blocks(u8x64::block_splat(order.simd_into(s)))
+}
+
+/// Looks up `indices`, which are below 16.
+#[inline(always)]
+fn translate<I: Isa>(s: I, table: [u8; 16], indices: u8x64<I>) -> u8x64<I> {
+    u8x64::block_splat(table.simd_into(s)).swizzle_dyn_within_blocks(indices)
+}
+
+#[inline(always)]
+fn u16_at(bytes: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+#[inline(always)]
+fn u32_at(bytes: &[u8], at: usize) -> u32 {
+    bytemuck::pod_read_unaligned(&bytes[at..at + 4])
+}
+
+#[inline(always)]
+fn f16_at<I: Isa>(s: I, bytes: &[u8], at: usize) -> f32x16<I> {
+    s.widen_f16(u16x16::splat(s, u16_at(bytes, at)))
+}
+
+#[inline(always)]
+fn floats<I: Isa>(small: u32x16<I>) -> f32x16<I> {
+    small.cast_signed().to_float()
+}
+
+/// The high nibbles, moved down. Their own high nibbles are left dirty.
+#[inline(always)]
+fn lowered<I: Isa>(bytes: u8x64<I>) -> u8x64<I> {
+    (bytes.bitcast::<u32x16<I>>() >> 4).bitcast()
+}
+
+pub struct Q8_0;
+
+impl Quantised for Q8_0 {
+    const FORMAT: Format = Format::Q8_0;
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
+        let mut codes = [u8x64::splat(s, 0); 4];
+        let mut scales = fearless_simd::u16x8::splat(s, 0);
+        for (pair, codes) in codes.iter_mut().enumerate() {
+            let blocks = &bytes[68 * pair..];
+            let first: u8x32<I> = load(s, &blocks[2..]);
+            *codes = first.combine(load::<I, u8x32<I>>(s, &blocks[36..]));
+            scales[2 * pair] = u16_at(blocks, 0);
+            scales[2 * pair + 1] = u16_at(blocks, 34);
+        }
+        let (early, late) = scales.interleave(scales);
+        signed(s, deal(codes), s.widen_f16(early.combine(late)))
+    }
+}
+
+/// Twice the value of each E2M1 code, which makes it an integer.
+const DOUBLED_E2M1: [u8; 16] = lanes!(|code| (2.0 * E2M1[code]) as i8 as u8);
+
+/// From nibbles in the order of [`Unpacked::codes`], and an E8M0 scale for each pair of groups.
+#[inline(always)]
+fn e2m1<I: Isa>(s: I, mut codes: [u8x64<I>; 4], exponents: u64) -> Unpacked<I> {
+    for codes in &mut codes {
+        *codes = translate(s, DOUBLED_E2M1, *codes & 15);
+    }
+    // The least scale, 2^-127, becomes zero. The code for NaN becomes infinity.
+    let exponents = u64x2::splat(s, exponents).to_bytes();
+    let scales = spread(s, exponents, lanes!(|lane| lane as u32 / 2)) >> 24 << 23;
+    signed(s, codes, f32x16::from_bits(scales) * 0.5)
+}
+
+/// Widens 16 bytes of E2M1 codes to 32 values: the low nibbles, and then the high.
+#[inline(always)]
+pub fn widen_e2m1<I: Isa>(s: I, bytes: &[u8], scale: f32, out: &mut [f32]) {
+    let bytes = spread(s, load(s, bytes), lanes!(|lane| lane as u32)).to_bytes();
+    for (nibbles, at) in [(bytes, 0), (lowered(bytes), LANES)] {
+        let doubled: i32x16<I> = translate(s, DOUBLED_E2M1, nibbles & 15).bitcast();
+        store(
+            (doubled >> 24).to_float::<f32x16<I>>() * 0.5 * scale,
+            &mut out[at..],
+        );
+    }
+}
+
+pub struct Mxfp4;
+
+impl Quantised for Mxfp4 {
+    const FORMAT: Format = Format::Mxfp4;
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
+        let mut blocks = [u8x16::splat(s, 0); 8];
+        let mut exponents = 0;
+        for (index, block) in blocks.iter_mut().enumerate() {
+            *block = load(s, &bytes[17 * index + 1..]);
+            exponents |= u64::from(bytes[17 * index]) << (8 * index);
+        }
+        let [a, b, c, d, e, f, g, h] = blocks;
+        let (early, late) = deal_two(
+            a.combine(b).combine(c.combine(d)),
+            e.combine(f).combine(g.combine(h)),
+        );
+        // A block's low nibbles are one group, and its high nibbles the next.
+        let ((a, b), (c, d)) = (early.interleave(early >> 4), late.interleave(late >> 4));
+        e2m1(
+            s,
+            [a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()],
+            exponents,
+        )
+    }
+}
+
+pub struct Fp4;
+
+impl Quantised for Fp4 {
+    const FORMAT: Format = Format::Fp4;
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], apart: [u8; 8]) -> Unpacked<I> {
+        let (early, late): (u8x64<I>, u8x64<I>) = (load(s, bytes), load(s, &bytes[64..]));
+        let ((a, b), (c, d)) = (
+            early.interleave(lowered(early)),
+            late.interleave(lowered(late)),
+        );
+        e2m1(s, deal([a, b, c, d]), u64::from_le_bytes(apart))
+    }
+}
+
+/// The layout of Q2_K's codes and of Q6_K's high bits: each 32 bytes hold 128 columns, the first
+/// 32 in their lowest two bits.
+#[inline(always)]
+fn two_bit_fields<I: Isa>(s: I, bytes: &[u8]) -> [u8x64<I>; 4] {
+    const SOURCES: [u32; LANES] =
+        lanes!(|g| 0x0302_0100 + 0x1010_1010 * (g / 8 * 2 + g % 2) as u32);
+    let shifts = u32x16::load_array(s, lanes!(|g| g as u32 % 8 / 2 * 2));
+    let mut fields: [u8x64<I>; 4] = [load(s, bytes); 4];
+    for (four, field) in fields.iter_mut().enumerate() {
+        let sources = u32x16::load_array(s, SOURCES) + 0x0404_0404 * four as u32;
+        let picked: u32x16<I> = field.swizzle_dyn(sources.to_bytes()).bitcast();
+        *field = (picked >> shifts).to_bytes() & 3;
+    }
+    fields
+}
+
+pub struct Q2K;
+
+impl Quantised for Q2K {
+    const FORMAT: Format = Format::Q2K;
+    const SCHEME: Scheme = Scheme {
+        paired: false,
+        affine: true,
+    };
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
+        let factors = spread(s, load(s, bytes), lanes!(|lane| lane as u32));
+        Unpacked {
+            codes: two_bit_fields(s, &bytes[16..]),
+            scales: floats(factors & 15) * f16_at(s, bytes, 80),
+            minimums: floats(factors >> 28) * f16_at(s, bytes, 82),
+        }
+    }
+}
+
+pub struct Q4K;
+
+impl Quantised for Q4K {
+    const FORMAT: Format = Format::Q4K;
+    const SCHEME: Scheme = Scheme {
+        paired: true,
+        affine: true,
+    };
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
+        // Of each 32 bytes, the low nibbles are two groups and the high nibbles the next two.
+        let (early, late) = deal_two(load(s, &bytes[16..]), load(s, &bytes[80..]));
+        let (early, late): (u64x8<I>, u64x8<I>) = (early.bitcast(), late.bitcast());
+        let ((a, b), (c, d)) = (early.interleave(early >> 4), late.interleave(late >> 4));
+
+        // Four factors of six bits, whose spare bits top up the four nibbles of the next four.
+        let eight = |whole: u32, nibbles: u32| {
+            let later = nibbles & 0x0f0f_0f0f | whole >> 2 & 0x3030_3030;
+            u64::from(whole & 0x3f3f_3f3f) | u64::from(later) << 32
+        };
+        let nibbles = u32_at(bytes, 12);
+        let scales = u64x2::splat(s, eight(u32_at(bytes, 4), nibbles)).to_bytes();
+        let minimums = u64x2::splat(s, eight(u32_at(bytes, 8), nibbles >> 4)).to_bytes();
+        let pairs = lanes!(|lane| lane as u32 / 2);
+        Unpacked {
+            codes: [
+                a.to_bytes() & 15,
+                b.to_bytes() & 15,
+                c.to_bytes() & 15,
+                d.to_bytes() & 15,
+            ],
+            scales: floats(spread(s, scales, pairs) >> 24) * f16_at(s, bytes, 0),
+            minimums: floats(spread(s, minimums, pairs) >> 24) * f16_at(s, bytes, 2),
+        }
+    }
+}
+
+pub struct Q6K;
+
+impl Quantised for Q6K {
+    const FORMAT: Format = Format::Q6K;
+    const SCHEME: Scheme = Scheme {
+        paired: false,
+        affine: false,
+    };
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
+        let (early, late): (u8x64<I>, u8x64<I>) = (load(s, bytes), load(s, &bytes[64..]));
+        let mut codes = deal([early, lowered(early), late, lowered(late)]);
+        for (codes, high) in codes.iter_mut().zip(two_bit_fields(s, &bytes[128..])) {
+            *codes = (*codes & 15 | (high.bitcast::<u32x16<I>>() << 4).to_bytes()) - 32;
+        }
+        let factors = spread(s, load(s, &bytes[192..]), lanes!(|lane| lane as u32));
+        let factors: f32x16<I> = (factors.cast_signed() >> 24).to_float();
+        signed(s, codes, factors * f16_at(s, bytes, 208))
+    }
+}
+
+/// The three magnitudes in IQ2_XXS's grid.
+const LEVELS: [u8; 16] = [8, 25, 43, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+/// The grid at two bits a value, small enough for registers. Nibbles 0, 2, 1 and 3 hold values
+/// 0, 1, 2 and 3 in their low bits, and the other four in their high bits.
+static COMPACT_GRID: [u16; 256] = {
+    let mut entries = [0; 256];
+    let mut index = 0;
+    while index < 8 * entries.len() {
+        let (entry, value) = (index / 8, index % 8);
+        let magnitude = IQ2_XXS_GRID[entry].to_le_bytes()[value];
+        let level = (magnitude > LEVELS[0]) as u16 + (magnitude > LEVELS[1]) as u16;
+        entries[entry] |= level << ([0, 8, 4, 12][value % 4] + value / 4 * 2);
+        index += 1;
+    }
+    entries
+};
+
+pub struct Iq2Xxs;
+
+impl Quantised for Iq2Xxs {
+    const FORMAT: Format = Format::Iq2Xxs;
+
+    #[inline(always)]
+    fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
+        // Each pair of groups has four indices, then four sets of seven signs and a scale.
+        let blocks: u8x64<I> = load(s, &bytes[2..]);
+        let indices = shuffle(
+            s,
+            blocks,
+            lanes!(|byte| (byte / 8 * 8 + byte % 8 / 2) as u8),
+        );
+        let extras = shuffle(
+            s,
+            blocks,
+            lanes!(|byte| (byte / 8 * 8 + 4 + byte % 4) as u8),
+        );
+        let extras: u32x16<I> = extras.bitcast();
+        let entries: u32x16<I> = s.look_up(&COMPACT_GRID, indices.bitcast()).bitcast();
+
+        let signs = extras >> u32x16::load_array(s, lanes!(|lane| lane as u32 % 2 * 14));
+        let signs = (signs & 0x7f | signs << 9 & 0x7f_0000).to_bytes();
+        // The eighth sign makes the number of minuses even.
+        let signs = signs | (signs.count_ones().bitcast::<u16x32<I>>() << 7).to_bytes();
+        let signs = [
+            shuffle(s, signs, lanes!(|byte| byte as u8 / 4 * 4)),
+            shuffle(s, signs, lanes!(|byte| byte as u8 / 4 * 4 + 2)),
+        ];
+
+        let mut codes = [blocks; 4];
+        for (eight, entry) in [entries & 0xffff, entries >> 16].into_iter().enumerate() {
+            let nibbles = entry | entry << 12;
+            for four in 0..2 {
+                let levels = (nibbles >> (2 * four as u32)).to_bytes() & 3;
+                let magnitudes = translate(s, LEVELS, levels);
+                let bits = u32x16::splat(s, 0x0804_0201 << (4 * four)).to_bytes();
+                let positive = (signs[eight] & bits).simd_eq(0);
+                codes[2 * eight + four] =
+                    positive.select(magnitudes, u8x64::splat(s, 0) - magnitudes);
+            }
+        }
+        let factors = floats(extras >> 28).mul_add(0.25, 0.125);
+        signed(s, codes, factors * f16_at(s, bytes, 0))
+    }
+}

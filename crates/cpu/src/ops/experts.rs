@@ -1,0 +1,260 @@
+//! Feed-forward networks. Tokens are grouped by expert, so each weight is unpacked once a step.
+//! A dense network is one expert that every token visits.
+
+use bytemuck::{Pod, Zeroable};
+use rorqual_ops::scalar::add_scaled;
+use rorqual_ops::{Experts, FeedForward, SwiGlu};
+
+use super::project::{Rounding, copy_lines, multiplier};
+use super::{Kernel, Setting};
+use crate::grid::{Grid, GridMut, Space, nth, nth_below};
+use crate::matmul::{Inputs, Line, Multiplier, PANEL, Weights};
+use crate::pass::{Pass, Threads};
+use crate::simd::*;
+
+/// A row's visit to an expert.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Visit {
+    expert: u32,
+    /// Counts the choices of all rows.
+    choice: u32,
+    weight: f32,
+}
+
+/// The visits that one expert gets.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Batch {
+    expert: usize,
+    start: usize,
+    end: usize,
+}
+
+/// Visits in order of expert, and within that in the order listed.
+struct Schedule<'a> {
+    visits: &'a mut [Visit],
+    /// The row that makes each visit.
+    rows: &'a mut [u32],
+    batches: &'a mut [Batch],
+}
+
+impl Schedule<'_> {
+    /// `choose` gives the expert and the weight for a row and one of its `choices`.
+    fn fill(
+        self,
+        rows: usize,
+        choices: usize,
+        choose: impl Fn(usize, usize) -> (u32, f32),
+    ) -> Self {
+        let visits = &mut self.visits[..rows * choices];
+        for (index, visit) in visits.iter_mut().enumerate() {
+            let ((expert, weight), choice) =
+                (choose(index / choices, index % choices), index as u32);
+            *visit = Visit {
+                expert,
+                choice,
+                weight,
+            };
+        }
+        visits.sort_unstable_by_key(|visit| (visit.expert, visit.choice));
+        for (row, visit) in self.rows.iter_mut().zip(&*visits) {
+            *row = visit.choice / choices as u32;
+        }
+        let (mut count, mut start) = (0, 0);
+        for same in visits.chunk_by(|a, b| a.expert == b.expert) {
+            let (expert, end) = (same[0].expert as usize, start + same.len());
+            self.batches[count] = Batch { expert, start, end };
+            (count, start) = (count + 1, end);
+        }
+        Self {
+            visits,
+            rows: self.rows,
+            batches: &mut self.batches[..count],
+        }
+    }
+}
+
+#[inline(always)]
+fn swiglu<I: Isa>(s: I, gates: &mut [f32], ups: &Line, limit: f32) {
+    for at in [0, LANES] {
+        let (gate, up): (f32x16<I>, f32x16<I>) = (load(s, &gates[at..]), load(s, &ups[at..]));
+        let limited = gate.min(limit);
+        let hidden = limited / (exp(s, -limited) + 1.0) * up.max(-limit).min(limit);
+        store(hidden + taint(gate) + taint(up), &mut gates[at..]);
+    }
+}
+
+/// Networks at work on one step.
+struct Feeding<'a> {
+    networks: &'a SwiGlu,
+    setting: Setting,
+    choices: usize,
+    schedule: Schedule<'a>,
+    rounded_input: Rounding<'a>,
+    /// A row for each visit.
+    hidden: GridMut<'a, f32>,
+    rounded_hidden: Rounding<'a>,
+}
+
+fn own<'a>(networks: &SwiGlu, setting: Setting, space: &mut Space<'a>) -> Multiplier<'a> {
+    multiplier(
+        setting,
+        networks.gate.columns.max(networks.down.columns),
+        space,
+    )
+}
+
+impl<'a> Feeding<'a> {
+    fn new<'s: 'a>(
+        networks: &'a SwiGlu,
+        choices: usize,
+        setting: Setting,
+        space: &mut Space<'s>,
+    ) -> Self {
+        let SwiGlu { gate, up, down, .. } = networks;
+        let (rows, visits) = (setting.shape.rows, setting.shape.rows * choices);
+        Self {
+            networks,
+            setting,
+            choices,
+            schedule: Schedule {
+                visits: space.take(visits),
+                rows: space.take(visits),
+                batches: space.take(gate.stack.len()),
+            },
+            rounded_input: Rounding::new(setting, [gate, up], (rows, 1), space),
+            hidden: space.grid(visits, down.columns),
+            rounded_hidden: Rounding::new(setting, [down], (visits, 1), space),
+        }
+    }
+
+    fn run(
+        self,
+        (input, shared): (Grid<'a, f32>, Option<Grid<f32>>),
+        choose: impl Fn(usize, usize) -> (u32, f32),
+        output: GridMut<f32>,
+        threads: &mut Threads,
+    ) {
+        let work = Work {
+            networks: self.networks,
+            setting: self.setting,
+            schedule: self.schedule.fill(input.height(), self.choices, choose),
+        };
+        let inputs = self.rounded_input.apply(input, self.setting, threads);
+        work.activate(inputs, &self.hidden, threads);
+        let hidden = self.hidden.into_view().rows(0..work.schedule.visits.len());
+        let hidden = self.rounded_hidden.apply(hidden, self.setting, threads);
+        work.gather(hidden, shared, output, threads);
+    }
+}
+
+struct Work<'a> {
+    networks: &'a SwiGlu,
+    setting: Setting,
+    schedule: Schedule<'a>,
+}
+
+impl Work<'_> {
+    /// The gate and up projections, and their SwiGLU. A task is a panel of one expert.
+    fn activate(&self, inputs: Inputs, hidden: &GridMut<f32>, threads: &mut Threads) {
+        let (
+            SwiGlu {
+                gate, up, limit, ..
+            },
+            set,
+        ) = (self.networks, self.setting.set);
+        let Schedule { rows, batches, .. } = &self.schedule;
+        let panels = gate.rows / PANEL;
+        threads.share(batches.len() * panels, |tasks, space| {
+            let mut multiplier = own(self.networks, self.setting, space);
+            for task in tasks {
+                let (batch, columns) = (batches[task / panels], || nth(task % panels, PANEL));
+                let inputs = inputs.pick(&rows[batch.start..batch.end]);
+                let [gate, up] = [gate, up].map(|matrix| Weights::new(matrix, batch.expert));
+                multiplier.multiply(&gate, columns(), &inputs, &mut |first, gates| {
+                    // SAFETY: these columns of the batch's rows are this task's.
+                    unsafe { copy_lines(gates, hidden, batch.start + first, columns()) }
+                });
+                multiplier.multiply(&up, columns(), &inputs, &mut |first, ups| {
+                    for (visit, ups) in (batch.start + first..).zip(ups) {
+                        // SAFETY: as above.
+                        let gates = unsafe { hidden.claim(visit, columns()) };
+                        vectorized!(set, |s| swiglu(s, gates, ups, *limit));
+                    }
+                });
+            }
+        });
+    }
+
+    /// The down projections, and their weighted sum. A task is a panel of all experts, so each
+    /// sum is made by one thread, in order.
+    fn gather(
+        &self,
+        hidden: Inputs,
+        shared: Option<Grid<f32>>,
+        output: GridMut<f32>,
+        threads: &mut Threads,
+    ) {
+        let Schedule {
+            visits,
+            rows,
+            batches,
+        } = &self.schedule;
+        let (height, width) = (output.view().height(), output.view().width());
+        threads.share(width.div_ceil(PANEL), |panels, space| {
+            let mut multiplier = own(self.networks, self.setting, space);
+            let ours = panels.start * PANEL..width.min(panels.end * PANEL);
+            // SAFETY: these panels' columns are this task's, and it holds one row at a time.
+            let sums = |row| unsafe { output.claim(row, ours.clone()) };
+            (0..height).for_each(|row| sums(row).fill(0.0));
+            for batch in &**batches {
+                let down = Weights::new(&self.networks.down, batch.expert);
+                let inputs = hidden.rows(batch.start..batch.end);
+                for columns in panels.clone().map(|panel| nth_below(panel, PANEL, width)) {
+                    let at = columns.start - ours.start;
+                    multiplier.multiply(&down, columns, &inputs, &mut |first, lines| {
+                        for (visit, line) in (batch.start + first..).zip(lines) {
+                            add_scaled(
+                                &mut sums(rows[visit] as usize)[at..],
+                                visits[visit].weight,
+                                line,
+                            );
+                        }
+                    });
+                }
+            }
+            if let Some(shared) = shared.map(|shared| shared.columns(ours.clone())) {
+                (0..height).for_each(|row| add_scaled(sums(row), 1.0, shared.row(row)));
+            }
+        });
+    }
+}
+
+impl Kernel for FeedForward {
+    fn reserve(&self, setting: Setting, shared: &mut Space, space: &mut Space) {
+        Feeding::new(&self.network, 1, setting, shared);
+        own(&self.network, setting, space);
+    }
+
+    fn run(&self, pass: &Pass, threads: &mut Threads, shared: &mut Space) {
+        let feeding = Feeding::new(&self.network, 1, pass.setting, shared);
+        let inputs = (pass.input(self.input), None);
+        feeding.run(inputs, |_, _| (0, 1.0), pass.output(self.output), threads);
+    }
+}
+
+impl Kernel for Experts {
+    fn reserve(&self, setting: Setting, shared: &mut Space, space: &mut Space) {
+        Feeding::new(&self.networks, self.experts.width, setting, shared);
+        own(&self.networks, setting, space);
+    }
+
+    fn run(&self, pass: &Pass, threads: &mut Threads, shared: &mut Space) {
+        let feeding = Feeding::new(&self.networks, self.experts.width, pass.setting, shared);
+        let (ids, weights) = (pass.input(self.experts), pass.input(self.weights));
+        let choose = |row, choice| (ids.row(row)[choice], weights.row(row)[choice]);
+        let inputs = (pass.input(self.input), self.shared.map(|b| pass.input(b)));
+        feeding.run(inputs, choose, pass.output(self.output), threads);
+    }
+}

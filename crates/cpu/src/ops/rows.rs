@@ -1,0 +1,100 @@
+//! The small operations, in which each row is one task.
+
+use std::sync::atomic::Ordering;
+
+use rorqual_ops::scalar::{add_scaled, all_finite, multiply};
+use rorqual_ops::{Embed, LastRow, Norm, Pick, Route};
+
+use super::{Kernel, Setting};
+use crate::grid::Space;
+use crate::pass::{Pass, Threads};
+use crate::simd::*;
+
+impl Kernel for Embed {
+    fn run(&self, pass: &Pass, threads: &mut Threads, _: &mut Space) {
+        threads.each_row(&mut pass.output(self.output), |row, output, _| {
+            let (first, copies) = output.split_at_mut(self.table.columns);
+            self.table.decode_row(0, pass.token(row).id as usize, first);
+            multiply(first, self.scale);
+            for copy in copies.chunks_mut(first.len()) {
+                copy.copy_from_slice(first);
+            }
+        });
+    }
+}
+
+impl Kernel for Norm {
+    fn run(&self, pass: &Pass, threads: &mut Threads, _: &mut Space) {
+        let input = pass.input(self.input);
+        let addend = self.addend.as_ref();
+        let addend = addend.map(|a| (a.scale, pass.input(a.branch), pass.output(a.sum)));
+        threads.each_row(&mut pass.output(self.output), |row, output, _| {
+            output.copy_from_slice(input.row(row));
+            if let Some((scale, branch, sums)) = &addend {
+                add_scaled(output, *scale, branch.row(row));
+                // SAFETY: this row is this task's.
+                unsafe { sums.claim(row, 0..output.len()) }.copy_from_slice(output);
+            }
+            self.norm.apply(output);
+        });
+    }
+}
+
+impl Kernel for Route {
+    fn reserve(&self, _: Setting, _: &mut Space, own: &mut Space) {
+        own.take::<f32>(self.logits.width);
+    }
+
+    fn run(&self, pass: &Pass, threads: &mut Threads, _: &mut Space) {
+        let (logits, weights) = (pass.input(self.logits), pass.output(self.weights));
+        threads.each_row(&mut pass.output(self.experts), |row, ids, own| {
+            let scores = own.take(logits.width());
+            scores.copy_from_slice(logits.row(row));
+            // SAFETY: this row is this task's.
+            let weights = unsafe { weights.claim(row, 0..ids.len()) };
+            let token = pass.token(pass.step_row(self.logits, row));
+            pass.fault_if(self.choose(scores, token.id, ids, weights), token.row);
+        });
+    }
+}
+
+impl Kernel for LastRow {
+    fn run(&self, pass: &Pass, _: &mut Threads, _: &mut Space) {
+        let last = pass.input::<f32>(self.input).row(pass.rows() - 1);
+        pass.output(self.output).row(0).copy_from_slice(last);
+    }
+}
+
+/// The index of the first maximum, or 0 if nothing compares.
+#[inline(always)]
+fn first_maximum<I: Isa>(s: I, values: &[f32]) -> usize {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut peaks = f32x16::splat(s, f32::NEG_INFINITY);
+    for vector in vectors {
+        peaks = peaks.max_precise(*vector);
+    }
+    let peak = rest.iter().copied().fold(peaks.reduce_max(), f32::max);
+    let mut start = 0;
+    for vector in vectors {
+        if f32x16::load_array_ref(s, vector).simd_eq(peak).any_true() {
+            break;
+        }
+        start += LANES;
+    }
+    let offset = values[start..].iter().position(|&value| value == peak);
+    offset.map_or(0, |offset| start + offset)
+}
+
+impl Kernel for Pick {
+    fn run(&self, pass: &Pass, threads: &mut Threads, _: &mut Space) {
+        let logits = pass.input(self.logits);
+        threads.share(logits.height(), |rows, _| {
+            for row in rows {
+                let logits = logits.row(row);
+                let pick = vectorized!(pass.setting.set, |s| first_maximum(s, logits));
+                pass.picks[row].store(pick as u32, Ordering::Relaxed);
+                pass.fault_if(!all_finite(logits), pass.step_row(self.logits, row));
+            }
+        });
+    }
+}

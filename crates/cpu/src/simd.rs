@@ -1,0 +1,222 @@
+//! The few primitives that differ between instruction sets. Every kernel is written once over
+//! these and `fearless_simd`, in vectors of 64 bytes, which narrower machines hold in several
+//! registers.
+//!
+//! Code gets an instruction set only by being inlined into [`vectorized!`], so whatever handles
+//! vectors is `#[inline(always)]`, closures included.
+
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use fearless_simd::prelude::*;
+pub use fearless_simd::{f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, u32x16};
+
+/// 32-bit values in a vector.
+pub const LANES: usize = 16;
+
+pub trait Isa: Simd {
+    /// A product keeps this many vectors of sums in registers for each of [`Isa::TILE_TOKENS`].
+    const TILE_VECTORS: usize = 1;
+    const TILE_TOKENS: usize = 4;
+
+    /// What [`Isa::dot_signed`] needs added to each code.
+    const CODE_BIAS: u8 = 0;
+
+    /// Adds to each lane the products of its four `codes` and its four `inputs`, which are signed
+    /// and not -128. Codes are signed, plus [`Isa::CODE_BIAS`].
+    fn dot_signed(
+        self,
+        sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self>;
+
+    /// The same for codes from 0 to 127, which have no bias.
+    #[inline(always)]
+    fn dot_small(
+        self,
+        sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self> {
+        self.dot_signed(sums, codes, inputs)
+    }
+
+    fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self>;
+
+    /// Looks up the low byte of each index.
+    #[inline(always)]
+    fn look_up(self, table: &[u16; 256], indices: u16x32<Self>) -> u16x32<Self> {
+        let mut values = indices.to_array();
+        for value in &mut values {
+            *value = table[usize::from(*value as u8)];
+        }
+        values.simd_into(self)
+    }
+
+    /// Hints that `address`, which need not be valid, will soon be read.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+}
+
+/// Proof that this machine has an instruction set.
+#[derive(Clone, Copy, Debug)]
+pub enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    /// Made only where there are dot-product instructions too.
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+    Portable(fearless_simd::Fallback),
+}
+
+/// An instruction set that this machine has.
+#[derive(Clone, Copy, Debug)]
+pub struct InstructionSet(pub(crate) Token);
+
+impl InstructionSet {
+    /// All that this machine has, fastest first. The last is portable code.
+    pub fn available() -> Vec<Self> {
+        let mut tokens = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        tokens.extend(x86::detect());
+        #[cfg(target_arch = "aarch64")]
+        tokens.extend(neon::detect());
+        tokens.extend([Token::Portable(fearless_simd::Fallback::new())]);
+        tokens.into_iter().map(Self).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => "NEON",
+            Token::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Compiles `body` once for each instruction set, and runs the copy for `set`.
+macro_rules! vectorized {
+    ($set:expr, |$s:ident| $body:expr) => {
+        match $set.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Token::Avx512($s) => $crate::simd::vectorized!(@on $s, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Token::Avx2($s) => $crate::simd::vectorized!(@on $s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Token::Neon($s) => $crate::simd::vectorized!(@on $s, $body),
+            $crate::simd::Token::Portable($s) => $crate::simd::vectorized!(@on $s, $body),
+        }
+    };
+    (@on $s:ident, $body:expr) => {
+        fearless_simd::Simd::vectorize($s, #[inline(always)] move || $body)
+    };
+}
+pub(crate) use vectorized;
+
+/// A constant with a value for each lane.
+macro_rules! lanes {
+    (|$lane:ident| $value:expr) => {
+        const {
+            let mut $lane: usize = 0;
+            let mut values = [$value; $crate::simd::LANES];
+            while $lane < values.len() {
+                values[$lane] = $value;
+                $lane += 1;
+            }
+            values
+        }
+    };
+}
+pub(crate) use lanes;
+
+/// The vector at the start of `values`.
+#[inline(always)]
+pub fn load<I: Isa, V: SimdBase<I>>(s: I, values: &[V::Element]) -> V {
+    V::from_slice(s, &values[..V::LEN])
+}
+
+#[inline(always)]
+pub fn store<I: Isa, V: SimdBase<I>>(vector: V, values: &mut [V::Element]) {
+    vector.store_slice(&mut values[..V::LEN]);
+}
+
+/// Transposes a square of [`LANES`] rows. Each side is given with the distance between its rows.
+#[inline(never)]
+pub fn transpose<I: Isa>(s: I, source: (&[u32], usize), target: (&mut [u32], usize)) {
+    vectorized!(@on s, {
+        // In squares of the machine's own width, which stay in its registers.
+        let side = I::u32s::LEN;
+        for square in 0..(LANES / side).pow(2) {
+            let (top, left) = (square / (LANES / side) * side, square % (LANES / side) * side);
+            let mut rows = [I::u32s::splat(s, 0); LANES];
+            for (index, row) in rows[..side].iter_mut().enumerate() {
+                *row = load(s, &source.0[(top + index) * source.1 + left..]);
+            }
+            for _ in 0..side.ilog2() {
+                let before = rows;
+                for index in 0..side / 2 {
+                    let pair = before[index].interleave(before[index + side / 2]);
+                    (rows[2 * index], rows[2 * index + 1]) = pair;
+                }
+            }
+            for (index, &row) in rows[..side].iter().enumerate() {
+                store(row, &mut target.0[(left + index) * target.1 + top..]);
+            }
+        }
+    });
+}
+
+/// `e^x` to about one unit in the last place: zero below -87, and level above 88. Callers look
+/// for NaN themselves.
+#[inline(always)]
+pub fn exp<I: Isa>(s: I, x: f32x16<I>) -> f32x16<I> {
+    /// `ln 2` in two parts, the first of which multiplies exactly.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const FACTORIALS: [f32; 7] = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0];
+    let bounded = x.max(-87.0).min(88.0);
+    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let twos = shifted - ROUNDER;
+    let rest = twos.mul_add(-LN_2[1], twos.mul_add(-LN_2[0], bounded));
+    let mut series = f32x16::splat(s, 1.0 / 5040.0);
+    for factorial in FACTORIALS {
+        series = series.mul_add(rest, 1.0 / factorial);
+    }
+    let power = f32x16::from_bits(series.to_bits() + (shifted.to_bits() << 23));
+    x.simd_lt(-87.0).select(f32x16::splat(s, 0.0), power)
+}
+
+/// Adding this rounds a small value to an integer, which is left in the sum's low bits.
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// Zero, or NaN where `values` is not finite. Added after a clamp, it restores what that hid.
+#[inline(always)]
+pub fn taint<I: Isa>(values: f32x16<I>) -> f32x16<I> {
+    values * 0.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_as_exact_as_f32_allows() {
+        for set in InstructionSet::available() {
+            let ours = |x: f32| vectorized!(set, |s| exp(s, f32x16::splat(s, x))[0]);
+            for x in (-8700..8800).map(|step| step as f32 / 100.0) {
+                let error = f64::from(ours(x)) / f64::from(x).exp() - 1.0;
+                assert!(error.abs() < 2e-7, "{}: {error} at {x}", set.name());
+            }
+            assert_eq!([0.0, -88.0, f32::MIN].map(ours), [1.0, 0.0, 0.0]);
+        }
+    }
+}

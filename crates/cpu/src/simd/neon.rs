@@ -1,0 +1,70 @@
+//! NEON with the dot-product extension. Stable Rust has no intrinsics for what is in assembly.
+
+use std::arch::aarch64::{float32x4_t, int32x4_t, uint8x16_t, uint16x8_t};
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use bytemuck::cast;
+use fearless_simd::{Level, Neon};
+
+use super::*;
+
+pub fn detect() -> Option<Token> {
+    let neon = Level::new().as_neon()?;
+    is_aarch64_feature_detected!("dotprod").then_some(Token::Neon(neon))
+}
+
+impl Isa for Neon {
+    #[inline(always)]
+    fn dot_signed(
+        self,
+        sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self> {
+        let mut sums: [int32x4_t; 4] = cast(sums.to_array());
+        let codes: [uint8x16_t; 4] = cast(codes.to_array());
+        let inputs: [uint8x16_t; 4] = cast(inputs.to_array());
+        for quarter in 0..4 {
+            // SAFETY: `detect` found the instruction, which touches only its operands.
+            unsafe {
+                asm!(
+                    ".arch_extension dotprod",
+                    "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+                    inout(vreg) sums[quarter],
+                    in(vreg) codes[quarter],
+                    in(vreg) inputs[quarter],
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+        }
+        i32x16::load_array(self, cast(sums))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self> {
+        let halves: [uint16x8_t; 2] = cast(halves.to_array());
+        let mut floats: [[float32x4_t; 2]; 2] = cast([0f32; LANES]);
+        for ([low, high], eight) in floats.iter_mut().zip(halves) {
+            // SAFETY: the instructions are part of NEON, and touch only their operands.
+            unsafe {
+                asm!(
+                    "fcvtl {0:v}.4s, {2:v}.4h",
+                    "fcvtl2 {1:v}.4s, {2:v}.8h",
+                    out(vreg) *low,
+                    lateout(vreg) *high,
+                    in(vreg) eight,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+        }
+        f32x16::load_array(self, cast(floats))
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch cannot fault, and changes nothing.
+        unsafe {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Plain Rust, for any other machine.
+
+use fearless_simd::Fallback;
+use half::f16;
+
+use super::*;
+
+// Inlined into every unrolled kernel, these loops would take most of the crate's build time.
+impl Isa for Fallback {
+    const TILE_TOKENS: usize = 2;
+
+    #[inline(never)]
+    fn dot_signed(
+        self,
+        mut sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self> {
+        let signed = |byte: u8| i16::from(byte as i8);
+        let products: [i16; 64] = std::array::from_fn(|i| signed(codes[i]) * signed(inputs[i]));
+        for (sum, four) in sums.iter_mut().zip(products.as_chunks::<4>().0) {
+            *sum += four.iter().copied().map(i32::from).sum::<i32>();
+        }
+        sums
+    }
+
+    #[inline(never)]
+    fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self> {
+        f32x16::from_fn(self, |lane| f16::from_bits(halves[lane]).to_f32_const())
+    }
+}

@@ -1,0 +1,129 @@
+//! AVX-512 with VNNI, and AVX2.
+
+use std::arch::x86_64::*;
+
+use fearless_simd::{Avx2, Avx512, Level, f32x8, i32x8};
+
+use super::*;
+
+pub fn detect() -> impl Iterator<Item = Token> {
+    let level = Level::new();
+    let wide = level.as_avx512().map(Token::Avx512);
+    wide.into_iter().chain(level.as_avx2().map(Token::Avx2))
+}
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    // SAFETY: SSE is part of x86-64, and a prefetch cannot fault.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
+impl Isa for Avx512 {
+    const TILE_VECTORS: usize = 2;
+    const TILE_TOKENS: usize = 6;
+    const CODE_BIAS: u8 = 128;
+
+    #[inline(always)]
+    fn dot_signed(
+        self,
+        sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self> {
+        // SAFETY: the token proves VNNI.
+        unsafe { _mm512_dpbusd_epi32(sums.into(), codes.into(), inputs.into()) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self> {
+        // SAFETY: the token proves AVX-512.
+        unsafe { _mm512_cvtph_ps(halves.into()) }.simd_into(self)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u16; 256], indices: u16x32<Self>) -> u16x32<Self> {
+        let mut quarters = [indices; 4];
+        for (quarter, entries) in quarters.iter_mut().zip(table.as_chunks::<64>().0) {
+            let low: u16x32<Self> = load(self, entries);
+            let high: u16x32<Self> = load(self, &entries[32..]);
+            // SAFETY: the token proves AVX-512BW.
+            let found =
+                unsafe { _mm512_permutex2var_epi16(low.into(), indices.into(), high.into()) };
+            *quarter = found.simd_into(self);
+        }
+        let (even, early) = ((indices & 64).simd_eq(0), (indices & 128).simd_eq(0));
+        let [a, b, c, d] = quarters;
+        early.select(even.select(a, b), even.select(c, d))
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        prefetch(address);
+    }
+}
+
+/// Sums of two products are 16 bits wide, which is enough for codes up to 128.
+#[inline(always)]
+fn dot_unsigned(s: Avx2, codes: u8x32<Avx2>, inputs: u8x32<Avx2>) -> i32x8<Avx2> {
+    // SAFETY: the token proves AVX2.
+    let sums = unsafe {
+        let pairs = _mm256_maddubs_epi16(codes.into(), inputs.into());
+        _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))
+    };
+    sums.simd_into(s)
+}
+
+#[inline(always)]
+fn with_signs_of(s: Avx2, values: u8x64<Avx2>, signs: u8x64<Avx2>) -> u8x64<Avx2> {
+    let (values, signs) = (values.split(), signs.split());
+    // SAFETY: the token proves AVX2.
+    let [low, high]: [u8x32<Avx2>; 2] = unsafe {
+        [
+            _mm256_sign_epi8(values.0.into(), signs.0.into()).simd_into(s),
+            _mm256_sign_epi8(values.1.into(), signs.1.into()).simd_into(s),
+        ]
+    };
+    low.combine(high)
+}
+
+impl Isa for Avx2 {
+    #[inline(always)]
+    fn dot_signed(
+        self,
+        sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self> {
+        let magnitudes = with_signs_of(self, codes, codes);
+        self.dot_small(sums, magnitudes, with_signs_of(self, inputs, codes))
+    }
+
+    #[inline(always)]
+    fn dot_small(
+        self,
+        sums: i32x16<Self>,
+        codes: u8x64<Self>,
+        inputs: u8x64<Self>,
+    ) -> i32x16<Self> {
+        let (codes, inputs) = (codes.split(), inputs.split());
+        sums + dot_unsigned(self, codes.0, inputs.0).combine(dot_unsigned(self, codes.1, inputs.1))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self> {
+        let (low, high) = halves.split();
+        // SAFETY: the token proves F16C.
+        let [low, high]: [f32x8<Self>; 2] = unsafe {
+            [
+                _mm256_cvtph_ps(low.into()).simd_into(self),
+                _mm256_cvtph_ps(high.into()).simd_into(self),
+            ]
+        };
+        low.combine(high)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        prefetch(address);
+    }
+}
