@@ -14,10 +14,11 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -240,20 +241,20 @@ def uniform(first: int, count: int) -> NDArray[np.float64]:
     z = np.arange(first, first + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return (z >> np.uint64(40)).astype(np.float64) / 2**24
+    return np.asarray((z >> np.uint64(40)) / 2**24, np.float64)
 
 
 def encode(dtype: str, values: NDArray[np.float64]) -> torch.Tensor:
-    if dtype in ("F32", "F16", "BF16"):
-        kind = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[dtype]
-        return torch.from_numpy(values).to(torch.float32).to(kind)
+    reals = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+    if dtype in reals:
+        return torch.from_numpy(values).to(torch.float32).to(reals[dtype])
     if dtype == "I64":
         return torch.from_numpy(values.astype(np.int64))
     codes = values.astype(np.uint8)
     if dtype == "F8_E4M3":
         codes += codes >= 0x7F  # Steps over a NaN.
-    kind = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}[dtype]
-    return torch.from_numpy(codes).view(kind)
+    kinds = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+    return torch.from_numpy(codes).view(kinds[dtype])
 
 
 def draw(recipe: Recipe, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
@@ -265,36 +266,25 @@ def draw(recipe: Recipe, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, encode(line.dtype, values.reshape(line.shape))
 
 
-class Margins(torch.overrides.TorchFunctionMode):
-    """Finds the narrowest margin by which any top-k makes its last choice."""
-
-    narrowest = math.inf
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func in (torch.topk, torch.Tensor.topk):
-            scores, k = args[:2]
-            for row in np.sort(scores.flatten(0, -2).numpy())[:, ::-1]:
-                if len(seen := row[np.isfinite(row)]) > k:
-                    self.narrowest = min(self.narrowest, (seen[k - 1] - seen[k]) / seen.std())
-        return func(*args, **(kwargs or {}))
-
-
 def run(folder: Path, tokens: list[int]) -> tuple[NDArray[np.float32], float]:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    """The logits, and the narrowest margin by which any top-k made its last choice."""
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
+    model, report = loaded
     if any(report.values()):
         raise SystemExit(f"transformers did not take the tensors as they are: {report}")
-    margins = Margins()
-    with torch.no_grad(), margins:
+    margins, topk = [math.inf], torch.topk
+
+    def watched(scores: torch.Tensor, k: int, **options: Any) -> object:
+        for row in np.sort(scores.flatten(0, -2).numpy())[:, ::-1]:
+            if len(seen := row[np.isfinite(row)]) > k:
+                margins.append((seen[k - 1] - seen[k]) / seen.std())
+        return topk(scores, k, **options)
+
+    with torch.no_grad(), patch("torch.topk", watched), patch("torch.Tensor.topk", watched):
         logits = model(torch.tensor([tokens])).logits[0]
-    return logits.numpy(), margins.narrowest
+    return logits.numpy(), min(margins)
 
 
 def write(name: str, config: Config) -> None:

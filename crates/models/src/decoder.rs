@@ -120,8 +120,7 @@ impl Decoder {
         if loader.weights.has("rope_freqs") {
             let divisors = loader.weights.vector("rope_freqs", &[own.rope.width / 2])?;
             let pairs = rope.frequencies.iter().zip(&*divisors);
-            let divide = |(&plain, &by): (&f32, &f32)| if by == 0.0 { plain } else { plain / by };
-            rope.frequencies = pairs.map(divide).collect();
+            rope.frequencies = pairs.map(|(plain, divisor)| plain / divisor).collect();
         }
         Ok(Self {
             embedding,

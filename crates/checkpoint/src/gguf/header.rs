@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 use crate::files::MODEL_KINDS;
 use crate::{Error, Result};
 
-/// Real headers stay under 20 MB and two million values. These bounds keep a damaged count
-/// from reading the weights behind it into memory.
+/// Far above any vocabulary's needs. These bounds keep a damaged count from
+/// reading the weights behind it into memory.
 const MAX_BYTES: usize = 128 << 20;
 const MAX_VALUES: usize = 1 << 22;
 const MAX_TENSORS: usize = 1 << 18;

@@ -104,7 +104,7 @@ impl V4Settings {
 impl V4Layer {
     fn read_all(keys: &Keys, count: usize) -> Result<Vec<Self>> {
         let key = ("compress_ratios", "attention.compress_ratios");
-        if !keys.has(key) && keys.has("layer_types") {
+        if keys.has("rope_parameters.compress") || !keys.has(key) && keys.has("layer_types") {
             let problem = "this is the layout that transformers saves, which is not supported. \
                 Use DeepSeek's own layout or a GGUF";
             return Err(keys.refuse(problem));

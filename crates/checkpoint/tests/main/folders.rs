@@ -166,6 +166,12 @@ fn a_setting_that_cannot_be_honoured_is_refused_by_name() {
             "only 9 experts",
         ),
         (Tiny::Flash, "quantization", json!({"bits": 4}), "MLX"),
+        (
+            Tiny::Flash,
+            "rope_parameters",
+            json!({"compress": {}}),
+            "transformers saves",
+        ),
         (Tiny::Flash, "hc_mult", json!(2), "hc_mult is 2"),
         (
             Tiny::Flash,
