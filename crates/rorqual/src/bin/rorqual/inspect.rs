@@ -1,0 +1,75 @@
+//! The `inspect` command.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use rorqual_engine::{Engine, Size};
+use serde_json::json;
+
+use crate::model_args::ModelArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// One JSON object, in place of the text
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn inspect(args: &Args) -> Result<()> {
+    let options = args.model.options();
+    let checkpoint = rorqual::open_checkpoint(&args.model.model)?;
+    let model = rorqual_models::Model::outline(&checkpoint, options.precision)?;
+    let placed = match rorqual::choose_engine(model, &options, &options.demand()) {
+        Err(error @ rorqual::Error::Device { .. }) => return Err(error.into()),
+        placed => placed,
+    };
+    let (summary, settings) = (checkpoint.summary(), checkpoint.settings());
+    let mut out = io::stdout();
+    if args.json {
+        let report = json!({
+            "architecture": summary.architecture,
+            "family": checkpoint.family().to_string(),
+            "layers": settings.layers,
+            "vocabulary": settings.vocabulary,
+            "context": settings.context,
+            "tensors": summary.tensors,
+            "bytes": summary.bytes,
+            "formats": summary.bytes_by_format,
+            "fits": placed.is_ok(),
+            "fit": placed.as_ref().ok().map(fit_json),
+            "refusal": placed.as_ref().err().map(ToString::to_string),
+        });
+        return Ok(writeln!(out, "{report}")?);
+    }
+
+    let mut line = |name: &str, value: String| writeln!(out, "{name:<14}{value}");
+    let (architecture, family) = (&summary.architecture, checkpoint.family());
+    line("architecture", format!("{architecture} ({family})"))?;
+    line("layers", settings.layers.to_string())?;
+    line("vocabulary", settings.vocabulary.to_string())?;
+    line("context", settings.context.to_string())?;
+    line("tensors", summary.tensors.to_string())?;
+    line("size", Size(summary.bytes).to_string())?;
+    for (format, &bytes) in &summary.bytes_by_format {
+        line(&format!("  {format}"), Size(bytes).to_string())?;
+    }
+    let fits = placed.map_or_else(|why| format!("no: {why}"), |engine| fit_text(&engine));
+    Ok(line("fits", fits)?)
+}
+
+fn fit_json(engine: &Engine) -> serde_json::Value {
+    let fit = engine.fit();
+    json!({
+        "device": engine.device(),
+        "context": fit.context,
+        "weights": fit.weights,
+        "caches": fit.caches,
+        "scratch": fit.scratch,
+    })
+}
+
+fn fit_text(engine: &Engine) -> String {
+    format!("yes, on {}: {}", engine.device(), engine.fit())
+}

@@ -1,0 +1,83 @@
+//! The arguments of every command that runs a model.
+
+use std::num::NonZeroUsize;
+
+use clap::ValueEnum;
+use rorqual::{Device, Options, Precision};
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A .gguf file, a folder of safetensors, or a Hugging Face name (owner/name[:Q4_K_M])
+    pub model: String,
+    /// auto, cpu, metal, cuda or vulkan; cuda:1 picks a card
+    #[arg(long, default_value = "auto", help_heading = "Model")]
+    device: Device,
+    /// CPU threads
+    #[arg(long, short, value_name = "N", help_heading = "Model")]
+    threads: Option<NonZeroUsize>,
+    /// Longest sequence [default: the model's own, or what fits]
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    context: Option<NonZeroUsize>,
+    /// The tuned path, or f32 throughout
+    #[arg(long, default_value = "fast", help_heading = "Model")]
+    precision: PrecisionArg,
+    /// Budget for weights and caches, such as 48G [default: what the device can safely give]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Model")]
+    memory: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PrecisionArg {
+    Fast,
+    Exact,
+}
+
+impl ModelArgs {
+    pub fn options(&self) -> Options {
+        Options {
+            device: self.device,
+            threads: self.threads.map(NonZeroUsize::get),
+            context: self.context.map(NonZeroUsize::get),
+            precision: match self.precision {
+                PrecisionArg::Fast => Precision::Fast,
+                PrecisionArg::Exact => Precision::Exact,
+            },
+            memory: self.memory,
+            release: None,
+        }
+    }
+}
+
+/// Reads `48G`, `1.5 GiB` or `512mb`. Units are powers of 1024, as memory is sold.
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    const USAGE: &str = "use a number and a unit, such as 48G or 512M";
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = match &*unit.to_ascii_lowercase() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 1,
+        "m" | "mb" | "mib" => 2,
+        "g" | "gb" | "gib" => 3,
+        "t" | "tb" | "tib" => 4,
+        _ => return Err(USAGE),
+    };
+    match number.trim().parse::<f64>() {
+        Ok(number) if number > 0.0 => Ok((number * 1024f64.powi(power)) as u64),
+        _ => Err(USAGE),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        assert_eq!(parse_size("48G"), Ok(48 << 30));
+        assert_eq!(parse_size("1.5 GiB"), Ok(3 << 29));
+        assert_eq!(parse_size("512mb"), Ok(512 << 20));
+        assert_eq!(parse_size("4096"), Ok(4096));
+        for bad in ["", "G", "-1G", "0", "1,5G", "48X", "nan", "inf"] {
+            assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The `run` command: one streamed reply, or a chat.
+
+use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use rorqual::{
+    Effort, Event, Finish, Generation, Message, Model, Prompt, Release, Reply, Thinking,
+};
+use rustyline::config::{Behavior, Config};
+use rustyline::error::ReadlineError;
+
+use crate::model_args::ModelArgs;
+use crate::progress::{self, Progress};
+use crate::text;
+
+/// Prompts of more tokens than this get a progress bar.
+const LONG_PROMPT: usize = 64;
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Without one, it is read from a pipe, or a chat opens
+    prompt: Option<String>,
+    /// Continue the prompt as it stands, with no chat template
+    #[arg(long, conflicts_with_all = ["system", "think", "no_think", "effort"])]
+    raw: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// The most tokens in a reply [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 takes the likeliest token [default: the model's own, as for the next three]
+    #[arg(long, value_name = "T", value_parser = |text: &str| up_to(f32::MAX, text))]
+    temperature: Option<f32>,
+    /// Keep the likeliest tokens until they hold this share of the probability
+    #[arg(long, value_name = "P", value_parser = |text: &str| up_to(1.0, text))]
+    top_p: Option<f32>,
+    /// Keep this many of the likeliest tokens (0: all)
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the tokens with at least this share of the likeliest one's probability
+    #[arg(long, value_name = "P", value_parser = |text: &str| up_to(1.0, text))]
+    min_p: Option<f32>,
+    /// Makes sampling repeatable [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Reason before answering, as DeepSeek-V4 does by default
+    #[arg(long)]
+    think: bool,
+    /// Answer at once
+    #[arg(long, conflicts_with_all = ["think", "effort"])]
+    no_think: bool,
+    /// How hard DeepSeek-V4 reasons
+    #[arg(long)]
+    effort: Option<EffortArg>,
+    /// Which release of DeepSeek-V4 this is, for --effort [default: told from its files]
+    #[arg(long)]
+    release: Option<ReleaseArg>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum EffortArg {
+    Low,
+    High,
+    Max,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ReleaseArg {
+    April,
+    #[value(name = "0731")]
+    July,
+}
+
+fn up_to(most: f32, text: &str) -> Result<f32, &'static str> {
+    match text.parse() {
+        Ok(number) if (0.0..=most).contains(&number) => Ok(number),
+        _ if most == 1.0 => Err("use a number from 0 to 1"),
+        _ => Err("use a number from 0 up"),
+    }
+}
+
+impl Args {
+    fn generation(&self) -> Generation {
+        Generation {
+            max_tokens: self.max_tokens,
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            seed: self.seed,
+        }
+    }
+
+    fn thinking(&self) -> Thinking {
+        match self.effort {
+            Some(EffortArg::Low) => Thinking::Effort(Effort::Low),
+            Some(EffortArg::High) => Thinking::Effort(Effort::High),
+            Some(EffortArg::Max) => Thinking::Effort(Effort::Max),
+            None if self.think => Thinking::On,
+            None if self.no_think => Thinking::Off,
+            None => Thinking::Auto,
+        }
+    }
+
+    fn open(&self) -> Result<Model> {
+        let mut options = self.model.options();
+        options.release = self.release.map(|release| match release {
+            ReleaseArg::April => Release::April,
+            ReleaseArg::July => Release::July,
+        });
+        Ok(Model::open(&self.model.model, &options)?)
+    }
+
+    /// The prompt for what the user says after `history`. Raw text has no history.
+    fn prompt(&self, model: &Model, history: &[Message], text: &str) -> Result<Prompt> {
+        if self.raw {
+            return Ok(model.raw_prompt(text)?);
+        }
+        let system = self.system.iter().map(Message::system);
+        let turns = history.iter().cloned().chain([Message::user(text)]);
+        let messages: Vec<Message> = system.chain(turns).collect();
+        Ok(model.chat_prompt(&messages, self.thinking())?)
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let text = match &args.prompt {
+        Some(text) => text.clone(),
+        None if io::stdin().is_terminal() => return chat(args),
+        None if args.raw => text::read_stdin()?,
+        // The line end that `echo` adds is no part of the question.
+        None => text::with_unix_lines(text::read_stdin()?.trim_end_matches(['\r', '\n'])),
+    };
+    ensure!(
+        !text.is_empty(),
+        "the prompt is empty; give one after the model's name, or through a pipe"
+    );
+    let mut model = args.open()?;
+    let prompt = args.prompt(&model, &[], &text)?;
+    progress::load(model.engine())?;
+    stream(&mut model, &prompt, args).map(drop)
+}
+
+fn chat(args: &Args) -> Result<()> {
+    let mut model = args.open()?;
+    // A model that cannot chat as asked is refused before the wait.
+    args.prompt(&model, &[], "Hi")?;
+    progress::load(model.engine())?;
+    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+    let config = Config::builder().auto_add_history(true);
+    let config = config.behavior(Behavior::PreferTerm).build();
+    let mut editor = rustyline::DefaultEditor::with_config(config)?;
+    tracing::info!("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.");
+
+    let mut history = Vec::new();
+    loop {
+        let line = match editor.readline("> ") {
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            line => line?,
+        };
+        INTERRUPTED.store(false, Ordering::Relaxed);
+        match line.trim() {
+            "" => {}
+            "/exit" => return Ok(()),
+            "/clear" => history.clear(),
+            _ => match args.prompt(&model, &history, &line) {
+                Ok(prompt) => match stream(&mut model, &prompt, args) {
+                    // A turn that was stopped before any answer is forgotten.
+                    Ok(reply) if reply.answer.is_empty() => {}
+                    Ok(reply) => {
+                        history.extend([Message::user(line), Message::assistant(reply.answer)]);
+                    }
+                    Err(error) if error.is::<io::Error>() => return Err(error),
+                    Err(error) => tracing::error!("error: {error}"),
+                },
+                Err(error) => tracing::error!("error: {error}. /clear empties the chat."),
+            },
+        }
+    }
+}
+
+/// Shows a reply as it is made, and then its speed.
+fn stream(model: &mut Model, prompt: &Prompt, args: &Args) -> Result<Reply> {
+    let mut screen = Screen::default();
+    let mut shown = Ok(());
+    let reply = model.generate(prompt, &args.generation(), |event| {
+        shown = screen.show(event);
+        if shown.is_err() || INTERRUPTED.load(Ordering::Relaxed) {
+            return ControlFlow::Break(());
+        }
+        ControlFlow::Continue(())
+    });
+    shown.and(screen.finish())?;
+    let reply = reply?;
+    tracing::info!("{}", summary(&reply));
+    Ok(reply)
+}
+
+fn summary(reply: &Reply) -> String {
+    let reused = match reply.reused {
+        0 => String::new(),
+        tokens => format!(" ({tokens} more reused)"),
+    };
+    let finish = match reply.finish {
+        Finish::Stop => "",
+        Finish::MaxTokens => "; stopped by --max-tokens",
+        Finish::Context => "; stopped because the context is full",
+        Finish::Cancelled => "; stopped",
+    };
+    format!(
+        "prompt {} tokens{reused} at {:.1} tokens/s, reply {} tokens at {:.1} tokens/s{finish}",
+        reply.prompt.tokens,
+        reply.prompt.per_second(),
+        reply.tokens.len(),
+        reply.decode.per_second(),
+    )
+}
+
+/// The answer goes to standard output. Progress and reasoning go to standard error.
+#[derive(Default)]
+struct Screen {
+    progress: Option<Progress>,
+    reasoning: bool,
+    /// Whether the answer so far ends in mid-line.
+    line_open: bool,
+}
+
+impl Screen {
+    fn show(&mut self, event: Event) -> io::Result<()> {
+        match event {
+            Event::Prompt { done, total } if total > LONG_PROMPT => {
+                let start = || Progress::tokens("reading the prompt", total);
+                self.progress.get_or_insert_with(start).set(done);
+            }
+            Event::Prompt { .. } => {}
+            Event::Reasoning(text) => {
+                self.progress = None;
+                if !std::mem::replace(&mut self.reasoning, true) {
+                    aside("[thinking]\n");
+                }
+                aside(text);
+            }
+            Event::Answer(text) => {
+                self.end_asides();
+                if !text.is_empty() {
+                    self.line_open = !text.ends_with('\n');
+                    io::stdout().write_all(text.as_bytes())?;
+                    io::stdout().flush()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn end_asides(&mut self) {
+        self.progress = None;
+        if std::mem::take(&mut self.reasoning) {
+            aside("\n[end of thinking]\n");
+        }
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.end_asides();
+        io::stdout().write_all(if self.line_open { b"\n" } else { b"" })
+    }
+}
+
+/// Writes to standard error, dimly on a terminal. The reply goes on even if nobody reads this.
+fn aside(text: &str) {
+    let dimmed = console::style(text).for_stderr().dim();
+    io::stderr().write_all(dimmed.to_string().as_bytes()).ok();
+}

@@ -1,0 +1,149 @@
+//! Chooses the back end.
+
+use std::fmt;
+use std::str::FromStr;
+
+use rorqual_cpu::Cpu;
+use rorqual_engine::{Demand, Engine, Fit};
+use rorqual_gpu::{Adapter, Api, Gpu};
+use rorqual_ops::Backend;
+
+use crate::{Error, Options, Result};
+
+/// Where a model runs. It parses from and prints as `auto`, `cpu`, `cuda:1` and so on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// The first that works and holds the model: CUDA, then Vulkan (never a software driver), then
+    /// the CPU.
+    #[default]
+    Auto,
+    /// The processor.
+    Cpu,
+    /// Not built yet, and so refused.
+    Metal,
+    /// The NVIDIA card with this index, or the best.
+    Cuda(Option<usize>),
+    /// The Vulkan device with this index, or the best.
+    Vulkan(Option<usize>),
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const USAGE: &str = "use auto, cpu, metal, cuda or vulkan; cuda:1 picks a card";
+        let (name, index) = match text.split_once(':') {
+            Some((name, index)) => (name, Some(index.parse().map_err(|_| USAGE)?)),
+            None => (text, None),
+        };
+        match (&*name.to_ascii_lowercase(), index) {
+            ("auto", None) => Ok(Self::Auto),
+            ("cpu", None) => Ok(Self::Cpu),
+            ("metal", None) => Ok(Self::Metal),
+            ("cuda", _) => Ok(Self::Cuda(index)),
+            ("vulkan", _) => Ok(Self::Vulkan(index)),
+            _ => Err(USAGE),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, index) = match *self {
+            Self::Auto => ("auto", None),
+            Self::Cpu => ("cpu", None),
+            Self::Metal => ("metal", None),
+            Self::Cuda(index) => ("cuda", index),
+            Self::Vulkan(index) => ("vulkan", index),
+        };
+        f.write_str(name)?;
+        index.map_or(Ok(()), |index| write!(f, ":{index}"))
+    }
+}
+
+/// Puts a model on the device that `options` names, within its memory. No weight is read yet.
+///
+/// This is the level below [`crate::Model`], for callers that run several sequences.
+pub fn choose_engine(
+    model: rorqual_models::Model,
+    options: &Options,
+    demand: &Demand,
+) -> Result<Engine> {
+    let fit = |backend: Box<dyn Backend>| -> Result<_> {
+        Ok((Fit::find(&model, &*backend, demand)?, backend))
+    };
+    let (fit, backend) = match options.device {
+        Device::Auto => first_that_works(options.threads, fit)?,
+        device => fit(open(device, options.threads)?)?,
+    };
+    Ok(Engine::new(model, backend, fit))
+}
+
+fn open(device: Device, threads: Option<usize>) -> Result<Box<dyn Backend>> {
+    let backend = match device {
+        Device::Auto | Device::Cpu => Cpu::new(threads).map(|cpu| Box::new(cpu) as _),
+        Device::Metal => Err(unsupported("the Metal back end is not built yet")),
+        Device::Cuda(index) => open_gpu(Api::Cuda, index),
+        Device::Vulkan(index) => open_gpu(Api::Vulkan, index),
+    };
+    backend.map_err(|cause| Error::Device {
+        device,
+        cause: cause.to_string(),
+    })
+}
+
+fn open_gpu(api: Api, index: Option<usize>) -> rorqual_ops::Result<Box<dyn Backend>> {
+    let adapters = rorqual_gpu::adapters(api)?;
+    let wanted = |adapter: &&Adapter| index.is_none_or(|index| adapter.index == index);
+    match adapters.iter().find(wanted) {
+        Some(adapter) => Ok(Box::new(Gpu::open(adapter)?)),
+        None if adapters.is_empty() => Err(unsupported("this machine has no such device")),
+        None => {
+            let name = |adapter: &Adapter| format!("{} ({})", adapter.index, adapter.name);
+            let names: Vec<String> = adapters.iter().map(name).collect();
+            let names = names.join(", ");
+            Err(unsupported(&format!("this machine has only {names}")))
+        }
+    }
+}
+
+fn unsupported(cause: &str) -> rorqual_ops::Error {
+    rorqual_ops::Error::Unsupported(cause.into())
+}
+
+/// Tries each real GPU and then the CPU, and says why any was passed over.
+fn first_that_works<T>(
+    threads: Option<usize>,
+    accept: impl Fn(Box<dyn Backend>) -> Result<T>,
+) -> Result<T> {
+    let mut refusals = Vec::new();
+    let report = |refusals: &[Error]| refusals.iter().for_each(|why| tracing::warn!("{why}"));
+    for api in [Api::Cuda, Api::Vulkan] {
+        let adapters = rorqual_gpu::adapters(api).unwrap_or_else(|cause| {
+            // Most machines lack a driver for one API or both, which is no news.
+            match cause.to_string() {
+                cause if cause.contains("NVRTC") => tracing::warn!("not using CUDA: {cause}"),
+                cause => tracing::debug!("not using {api:?}: {cause}"),
+            }
+            Vec::new()
+        });
+        for adapter in adapters.iter().filter(|adapter| !adapter.software) {
+            match Gpu::open(adapter).map(|gpu| accept(Box::new(gpu))) {
+                Ok(Ok(accepted)) => {
+                    report(&refusals);
+                    return Ok(accepted);
+                }
+                Ok(Err(refusal)) => refusals.push(refusal),
+                Err(cause) => tracing::warn!("not using {} with {api:?}: {cause}", adapter.name),
+            }
+        }
+    }
+    match accept(open(Device::Cpu, threads)?) {
+        Ok(accepted) => {
+            report(&refusals);
+            Ok(accepted)
+        }
+        // Where nothing will do, the best device's reason is the one to act on.
+        Err(refusal) => Err(refusals.into_iter().next().unwrap_or(refusal)),
+    }
+}

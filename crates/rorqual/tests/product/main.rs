@@ -1,0 +1,8 @@
+//! The binary and the library, as users meet them.
+
+mod commands;
+mod fixtures;
+mod library;
+mod refusals;
+mod smollm;
+mod tiny_models;
