@@ -5,15 +5,10 @@ use rorqual_ops::cases;
 
 #[test]
 fn every_instruction_set_passes_every_case() {
-    let mut failures = Vec::new();
-    let cases = cases::all();
+    let (cases, mut failures) = (cases::all(), Vec::new());
     for set in InstructionSet::available() {
         let mut cpu = Cpu::with_instructions(set, Some(3)).unwrap();
-        for case in &cases {
-            if let Err(why) = case.check(&mut cpu) {
-                failures.push(format!("{} on {}: {why}", case.name(), set.name()));
-            }
-        }
+        failures.extend(cases.iter().filter_map(|case| case.check(&mut cpu).err()));
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
