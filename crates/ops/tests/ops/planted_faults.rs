@@ -1,7 +1,7 @@
 //! The table of cases is itself tested: a sound back end passes, and each planted fault fails.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use rorqual_ops::reference::Reference;
 use rorqual_ops::*;
@@ -48,7 +48,9 @@ impl Backend for Faulty {
     }
 
     fn load(&mut self, plan: &Plan, room: Capacity, progress: &(dyn Fn(u64) + Sync)) -> Result<()> {
-        self.inner.load(plan, room, progress)
+        let mut plan = plan.clone();
+        plan.ops.iter_mut().for_each(self.op);
+        self.inner.load(&plan, room, progress)
     }
 
     fn prepare(&mut self, mut plan: Plan) -> Result<Prepared> {
@@ -176,6 +178,19 @@ fn wrong_arithmetic_is_caught() {
     assert_caught("project/f32/decode/exact", off, |backend| {
         backend.written = |values| CacheFormat::F16.round(values);
     });
+}
+
+#[test]
+fn a_cache_that_does_not_round_is_caught() {
+    static UNROUNDED: LazyLock<Arc<Cache>> = LazyLock::new(|| {
+        Arc::new(Cache {
+            retention: Retention::Ring { history: 128 },
+            format: CacheFormat::F32,
+            width: 128,
+        })
+    });
+    let plant = edit!(SparseAttention(op) => op.window = UNROUNDED.clone());
+    assert_caught("sparse_attention/window/decode/fast", "of its norm", plant);
 }
 
 #[test]
