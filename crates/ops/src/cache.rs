@@ -82,7 +82,7 @@ impl Cache {
 }
 
 /// How much state a back end holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
     /// Sequences with rings of their own.
     pub sequences: usize,

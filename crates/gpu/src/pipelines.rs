@@ -1,0 +1,125 @@
+//! Compiles each variant of a kernel once for each machine.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+use rorqual_kernels::Launch;
+use rorqual_kernels::compile::Compiled;
+use rorqual_ops::{Error, Result};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::device::{Device, Pipeline};
+
+pub struct Pipelines {
+    installed: HashMap<u64, Pipeline>,
+    folder: Option<PathBuf>,
+}
+
+impl Pipelines {
+    pub fn new(device: &dyn Device) -> Self {
+        let folder = |cache: PathBuf| cache.join("rorqual/kernels").join(device.compiler());
+        Self {
+            installed: HashMap::new(),
+            folder: dirs::cache_dir().map(folder),
+        }
+    }
+
+    /// The pipeline of each launch. New ones are made in parallel.
+    pub fn get(&mut self, device: &dyn Device, launches: &[Launch]) -> Result<Vec<Pipeline>> {
+        let missing: HashMap<u64, &Launch> = launches
+            .iter()
+            .filter(|launch| !self.installed.contains_key(&launch.variant))
+            .map(|launch| (launch.variant, launch))
+            .collect();
+        let made = missing.into_par_iter().map(|(variant, launch)| {
+            let named =
+                |error| Error::Device(format!("the kernel `{}` failed: {error}", launch.name));
+            Ok((variant, self.make(device, launch).map_err(named)?))
+        });
+        let made = made.collect::<Result<Vec<_>>>()?;
+        self.installed.extend(made);
+        Ok(launches
+            .iter()
+            .map(|launch| self.installed[&launch.variant])
+            .collect())
+    }
+
+    fn make(&self, device: &dyn Device, launch: &Launch) -> Result<Pipeline> {
+        let name = format!("{:016x}", launch.variant);
+        if let Some(kernel) = self
+            .folder
+            .as_ref()
+            .and_then(|folder| read(&folder.join(&name)))
+        {
+            return device.install(&kernel);
+        }
+        tracing::debug!("compiling {}", launch.name);
+        let kernel = device.compile(launch)?;
+        let (needed, limit) = (kernel.shared_bytes, launch.profile.shared_bytes);
+        if needed > limit {
+            return Err(Error::Unsupported(format!(
+                "it needs {needed} bytes of shared memory, and the device has {limit}"
+            )));
+        }
+        // A cache that cannot be written only costs the next start some time.
+        if let Some(Err(error)) = self
+            .folder
+            .as_ref()
+            .map(|folder| write(folder, &name, &kernel))
+        {
+            tracing::debug!("cannot keep {}: {error}", launch.name);
+        }
+        device.install(&kernel)
+    }
+}
+
+/// A file is a checksum of the rest, the size of the shared memory, and the code.
+fn write(folder: &Path, name: &str, kernel: &Compiled<Vec<u8>>) -> std::io::Result<()> {
+    let rest = [
+        &(kernel.shared_bytes as u64).to_le_bytes(),
+        &kernel.code[..],
+    ]
+    .concat();
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&xxh3_64(&rest).to_le_bytes())?;
+    file.write_all(&rest)?;
+    file.persist(folder.join(name))?;
+    Ok(())
+}
+
+fn read(path: &Path) -> Option<Compiled<Vec<u8>>> {
+    let bytes = std::fs::read(path).ok()?;
+    let (checksum, rest) = bytes.split_first_chunk()?;
+    let (shared_bytes, code) = rest.split_first_chunk()?;
+    (u64::from_le_bytes(*checksum) == xxh3_64(rest)).then(|| Compiled {
+        code: code.to_vec(),
+        shared_bytes: u64::from_le_bytes(*shared_bytes) as usize,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kept_kernel_comes_back_unless_it_is_damaged() {
+        let folder = tempfile::tempdir().unwrap();
+        let kernel = Compiled {
+            code: vec![1, 2, 3],
+            shared_bytes: 4096,
+        };
+        write(folder.path(), "kernel", &kernel).unwrap();
+        let path = folder.path().join("kernel");
+        let kept = read(&path).unwrap();
+        assert_eq!((kept.code, kept.shared_bytes), (kernel.code, 4096));
+
+        let bytes = std::fs::read(&path).unwrap();
+        for length in 0..bytes.len() {
+            std::fs::write(&path, &bytes[..length]).unwrap();
+            assert!(read(&path).is_none(), "cut to {length} bytes");
+        }
+    }
+}

@@ -1,0 +1,447 @@
+//! The Vulkan 1.3 host. Kernels reach every buffer through a device address in the push
+//! constants, so there are no descriptor sets and all pipelines share one layout.
+
+mod adapter;
+mod commands;
+
+pub use adapter::adapters;
+
+use std::ffi::CString;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use ash::vk;
+use rorqual_kernels::compile::{Compiled, ENTRY, PUSH_CONSTANT_BYTES};
+use rorqual_kernels::{Launch, Profile};
+use rorqual_ops::{Error, Result};
+
+use crate::device::{Address, Allocation, Device, Dispatch, Pipeline, Recording, STAGING_BYTES};
+use crate::transfer;
+use commands::{Buffer, Context, Errand};
+
+fn failed(error: vk::Result) -> Error {
+    Error::Device(format!("Vulkan: {error}"))
+}
+
+#[derive(Clone, Copy)]
+struct Staging {
+    buffer: Buffer,
+    bytes: *mut u8,
+    errand: Errand,
+}
+
+/// Recorded dispatches, and the buffer of their info blocks.
+#[derive(Clone, Copy)]
+struct Recorded {
+    commands: vk::CommandBuffer,
+    infos: Allocation,
+}
+
+pub struct Vulkan {
+    context: Context,
+    layout: vk::PipelineLayout,
+    /// The first is the one in use.
+    staging: Vec<Staging>,
+    buffers: Vec<Option<Buffer>>,
+    pipelines: Mutex<Vec<vk::Pipeline>>,
+    recordings: Vec<Recorded>,
+}
+
+// SAFETY: the staging memory belongs to this value, and is reached only through `&mut self`.
+unsafe impl Send for Vulkan {}
+// SAFETY: as above.
+unsafe impl Sync for Vulkan {}
+
+impl Vulkan {
+    pub fn open(index: usize) -> Result<Self> {
+        let mut vulkan = Self {
+            context: Context::open(index)?,
+            layout: vk::PipelineLayout::null(),
+            staging: Vec::new(),
+            buffers: Vec::new(),
+            pipelines: Mutex::default(),
+            recordings: Vec::new(),
+        };
+        let constants = [vk::PushConstantRange::default()
+            .stage_flags(vk::ShaderStageFlags::COMPUTE)
+            .size(PUSH_CONSTANT_BYTES as u32)];
+        let layout = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&constants);
+        // SAFETY: the device is alive.
+        vulkan.layout = unsafe { vulkan.context.device.create_pipeline_layout(&layout, None) }
+            .map_err(failed)?;
+        for _ in 0..2 {
+            let mappable =
+                vk::MemoryPropertyFlags::HOST_VISIBLE | vk::MemoryPropertyFlags::HOST_COHERENT;
+            let buffer = vulkan.context.buffer(
+                STAGING_BYTES,
+                vk::MemoryPropertyFlags::HOST_CACHED,
+                mappable,
+            )?;
+            vulkan.buffers.push(Some(buffer));
+            // SAFETY: the buffer is new, and visible to the host.
+            let bytes = unsafe { vulkan.context.map(buffer) }?;
+            vulkan.staging.push(Staging {
+                buffer,
+                bytes,
+                errand: vulkan.context.errand()?,
+            });
+        }
+        Ok(vulkan)
+    }
+
+    fn buffer(&self, allocation: Allocation) -> Buffer {
+        self.buffers[allocation.0].expect("it was not freed")
+    }
+
+    /// Records `dispatches` in `order`, calling `between` before the first and after each.
+    ///
+    /// # Safety
+    /// As for [`Device::record`], and `between` must record valid commands.
+    unsafe fn encode(
+        &mut self,
+        dispatches: &[Dispatch],
+        order: &[usize],
+        between: impl Fn(&Context, vk::CommandBuffer, usize),
+    ) -> Result<Recorded> {
+        let blocks: Vec<_> = dispatches
+            .iter()
+            .flat_map(|dispatch| dispatch.info)
+            .collect();
+        let infos = self.allocate(size_of_val(&blocks[..]))?;
+        transfer::upload(
+            self,
+            Address {
+                allocation: infos,
+                offset: 0,
+            },
+            bytemuck::cast_slice(&blocks),
+        )?;
+        let pointers = |(index, dispatch): (usize, &Dispatch)| -> Vec<u64> {
+            let info = Address {
+                allocation: infos,
+                offset: index * size_of_val(&dispatch.info),
+            };
+            let addresses = dispatch.buffers.iter().chain([&info]);
+            addresses
+                .map(|address| self.buffer(address.allocation).address + address.offset as u64)
+                .collect()
+        };
+        let pointers: Vec<_> = dispatches.iter().enumerate().map(pointers).collect();
+        let pipelines = self.pipelines.get_mut().expect("no holder panics");
+        let (commands, layout) = (self.context.command_buffer()?, self.layout);
+        // SAFETY: the command buffer is new, and the rest is the caller's promise.
+        unsafe {
+            self.context.encode(commands, |context| {
+                between(context, commands, 0);
+                for (done, &index) in order.iter().enumerate() {
+                    let Dispatch {
+                        pipeline,
+                        cubes: [x, y, z],
+                        ..
+                    } = dispatches[index];
+                    let constants = bytemuck::cast_slice(&pointers[index]);
+                    context.device.cmd_bind_pipeline(
+                        commands,
+                        vk::PipelineBindPoint::COMPUTE,
+                        pipelines[pipeline.0],
+                    );
+                    context.device.cmd_push_constants(
+                        commands,
+                        layout,
+                        vk::ShaderStageFlags::COMPUTE,
+                        0,
+                        constants,
+                    );
+                    context.device.cmd_dispatch(commands, x, y, z);
+                    between(context, commands, done + 1);
+                }
+            })?;
+        }
+        Ok(Recorded { commands, infos })
+    }
+
+    /// Records copies between the staging buffer in use and device memory, and submits them after
+    /// `first`.
+    fn copy(
+        &mut self,
+        first: Option<vk::CommandBuffer>,
+        copies: &[(Range<usize>, Address)],
+        to_device: bool,
+    ) -> Result<()> {
+        let Staging {
+            buffer: staging,
+            errand,
+            ..
+        } = self.staging[0];
+        let buffers = &self.buffers;
+        // SAFETY: `staging` waited for this errand, and callers keep ranges inside both buffers.
+        unsafe {
+            self.context.encode(errand.commands, |context| {
+                for (range, address) in copies {
+                    let device = (
+                        buffers[address.allocation.0].expect("it was not freed").raw,
+                        address.offset as u64,
+                    );
+                    let host = (staging.raw, range.start as u64);
+                    let (from, to) = if to_device {
+                        (host, device)
+                    } else {
+                        (device, host)
+                    };
+                    let region = vk::BufferCopy {
+                        src_offset: from.1,
+                        dst_offset: to.1,
+                        size: range.len() as u64,
+                    };
+                    context
+                        .device
+                        .cmd_copy_buffer(errand.commands, from.0, to.0, &[region]);
+                }
+            })?;
+            self.context.submit(
+                errand,
+                &Vec::from_iter(first.into_iter().chain([errand.commands])),
+            )
+        }
+    }
+
+    /// Runs `first`, if given, and then fetches bytes.
+    fn fetch(
+        &mut self,
+        first: Option<vk::CommandBuffer>,
+        from: Address,
+        bytes: usize,
+    ) -> Result<&[u8]> {
+        assert!(bytes <= self.staging()?.len());
+        self.copy(first, &[(0..bytes, from)], false)?;
+        self.context.wait(self.staging[0].errand)?;
+        // SAFETY: the copy has ended, and the slice borrows `self`.
+        Ok(unsafe { std::slice::from_raw_parts(self.staging[0].bytes, bytes) })
+    }
+
+    fn release(&mut self, recorded: Recorded) -> Result<()> {
+        self.free(recorded.infos)?;
+        // SAFETY: `free` waited for the device.
+        unsafe { self.context.free_commands(recorded.commands) };
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `commands` must be being recorded.
+unsafe fn compute_barrier(context: &Context, commands: vk::CommandBuffer) {
+    // The broader `MEMORY_*` access costs twice as much on NVIDIA.
+    let access = vk::AccessFlags::SHADER_READ | vk::AccessFlags::SHADER_WRITE;
+    // SAFETY: the caller's promise.
+    unsafe { context.barrier(commands, vk::PipelineStageFlags::COMPUTE_SHADER, access) };
+}
+
+impl Device for Vulkan {
+    fn profile(&self) -> Profile {
+        self.context.facts.profile
+    }
+
+    fn free_bytes(&self) -> u64 {
+        self.context.facts.free_bytes
+    }
+
+    fn largest_allocation(&self) -> usize {
+        self.context.facts.largest_allocation
+    }
+
+    fn compiler(&self) -> String {
+        // Drivers keep their own cache of the machine code.
+        "spirv".into()
+    }
+
+    fn compile(&self, launch: &Launch) -> Result<Compiled<Vec<u8>>> {
+        let module = launch.spirv().map_err(Error::Device)?;
+        Ok(Compiled {
+            code: bytemuck::cast_slice(&module.code).to_vec(),
+            shared_bytes: module.shared_bytes,
+        })
+    }
+
+    fn install(&self, kernel: &Compiled<Vec<u8>>) -> Result<Pipeline> {
+        let (device, facts) = (&self.context.device, &self.context.facts);
+        let words: Vec<u32> = bytemuck::pod_collect_to_vec(&kernel.code);
+        let entry = CString::new(ENTRY).expect("it holds no zero");
+        // Kernels are made for one plane width, and some GPUs would otherwise pick another.
+        let mut width = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
+            .required_subgroup_size(facts.profile.plane as u32);
+        // SAFETY: the code came from `compile`, and the module outlives the pipeline's creation.
+        let made = unsafe {
+            let module = device
+                .create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&words), None)
+                .map_err(failed)?;
+            let mut stage = (vk::PipelineShaderStageCreateInfo::default()
+                .stage(vk::ShaderStageFlags::COMPUTE))
+            .module(module)
+            .name(&entry);
+            if facts.pins_plane {
+                stage = stage
+                    .flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS)
+                    .push_next(&mut width);
+            }
+            let info = [vk::ComputePipelineCreateInfo::default()
+                .stage(stage)
+                .layout(self.layout)];
+            let made = device.create_compute_pipelines(vk::PipelineCache::null(), &info, None);
+            device.destroy_shader_module(module, None);
+            made.map_err(|(_, error)| failed(error))?
+        };
+        let mut pipelines = self.pipelines.lock().expect("no holder panics");
+        pipelines.extend(made);
+        Ok(Pipeline(pipelines.len() - 1))
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Allocation> {
+        let local = vk::MemoryPropertyFlags::DEVICE_LOCAL;
+        self.buffers
+            .push(Some(self.context.buffer(bytes, local, local)?));
+        Ok(Allocation(self.buffers.len() - 1))
+    }
+
+    fn free(&mut self, allocation: Allocation) -> Result<()> {
+        self.context.wait_idle()?;
+        let buffer = self.buffers[allocation.0].take().expect("it is freed once");
+        // SAFETY: the device is idle, and the buffer is forgotten.
+        unsafe { self.context.destroy(buffer) };
+        Ok(())
+    }
+
+    fn staging(&mut self) -> Result<&mut [u8]> {
+        self.staging.swap(0, 1);
+        self.context.wait(self.staging[0].errand)?;
+        // SAFETY: no transfer uses the mapping, and the slice borrows `self`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.staging[0].bytes, STAGING_BYTES) })
+    }
+
+    fn send(&mut self, copies: &[(Range<usize>, Address)]) -> Result<()> {
+        self.copy(None, copies, true)
+    }
+
+    fn receive(&mut self, from: Address, bytes: usize) -> Result<&[u8]> {
+        self.fetch(None, from, bytes)
+    }
+
+    unsafe fn record(&mut self, dispatches: &[Dispatch]) -> Result<Recording> {
+        let waves = crate::device::waves(dispatches);
+        let mut order: Vec<usize> = (0..dispatches.len()).collect();
+        order.sort_by_key(|&index| waves[index]);
+        let starts_wave = |done: usize| {
+            0 < done && done < order.len() && waves[order[done]] != waves[order[done - 1]]
+        };
+        // SAFETY: the caller's promise; barriers are recorded while the buffer is open.
+        let recorded = unsafe {
+            self.encode(dispatches, &order, |context, commands, done| {
+                if starts_wave(done) {
+                    compute_barrier(context, commands);
+                }
+            })
+        }?;
+        self.recordings.push(recorded);
+        Ok(Recording(self.recordings.len() - 1))
+    }
+
+    fn discard(&mut self, recording: Recording) {
+        // Only a lost device fails here, and the next call reports that.
+        let _ = self.release(self.recordings[recording.0]);
+    }
+
+    fn run(
+        &mut self,
+        recording: Recording,
+        step: Address,
+        words: &[u32],
+        reply: usize,
+    ) -> Result<&[u32]> {
+        transfer::upload(self, step, bytemuck::cast_slice(words))?;
+        let commands = self.recordings[recording.0].commands;
+        Ok(bytemuck::cast_slice(self.fetch(
+            Some(commands),
+            step,
+            4 * reply,
+        )?))
+    }
+
+    unsafe fn time(&mut self, dispatches: &[Dispatch]) -> Result<Vec<Duration>> {
+        let order: Vec<usize> = (0..dispatches.len()).collect();
+        let mut ticks = vec![0u64; order.len() + 1];
+        let count = ticks.len() as u32;
+        let info = vk::QueryPoolCreateInfo::default()
+            .query_type(vk::QueryType::TIMESTAMP)
+            .query_count(count);
+        // SAFETY: the caller's promise; the pool has a query for each stamp, and outlives the run.
+        unsafe {
+            let pool = self
+                .context
+                .device
+                .create_query_pool(&info, None)
+                .map_err(failed)?;
+            let mut measure = || {
+                let recorded = self.encode(dispatches, &order, |context, commands, done| {
+                    if done == 0 {
+                        context
+                            .device
+                            .cmd_reset_query_pool(commands, pool, 0, count);
+                    }
+                    compute_barrier(context, commands);
+                    context.device.cmd_write_timestamp(
+                        commands,
+                        vk::PipelineStageFlags::COMPUTE_SHADER,
+                        pool,
+                        done as u32,
+                    );
+                })?;
+                self.fetch(
+                    Some(recorded.commands),
+                    Address {
+                        allocation: recorded.infos,
+                        offset: 0,
+                    },
+                    1,
+                )?;
+                self.release(recorded)?;
+                let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
+                self.context
+                    .device
+                    .get_query_pool_results(pool, 0, &mut ticks, flags)
+                    .map_err(failed)
+            };
+            let measured = measure();
+            self.context.device.destroy_query_pool(pool, None);
+            measured?;
+        }
+        let tick = f64::from(self.context.facts.tick_nanoseconds) / 1e9;
+        let between =
+            |pair: &[u64]| Duration::from_secs_f64(pair[1].saturating_sub(pair[0]) as f64 * tick);
+        Ok(ticks.windows(2).map(between).collect())
+    }
+}
+
+impl Drop for Vulkan {
+    fn drop(&mut self) {
+        // A lost device counts as idle.
+        let _ = self.context.wait_idle();
+        // SAFETY: the device is idle, and nothing is used again.
+        unsafe {
+            for &pipeline in self
+                .pipelines
+                .get_mut()
+                .iter()
+                .flat_map(|pipelines| pipelines.iter())
+            {
+                self.context.device.destroy_pipeline(pipeline, None);
+            }
+            self.buffers
+                .iter()
+                .flatten()
+                .for_each(|&buffer| self.context.destroy(buffer));
+            self.context
+                .device
+                .destroy_pipeline_layout(self.layout, None);
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Finds Vulkan devices, learns what each can do, and opens one.
+
+use std::ffi::CStr;
+
+use ash::{ext, khr, vk};
+use rorqual_kernels::{MatrixUnit, Profile};
+use rorqual_ops::{Error, Result};
+
+use super::failed;
+use crate::{Adapter, Api};
+
+/// The loader, kept open for as long as its instance lives.
+pub struct Instance {
+    entry: ash::Entry,
+    pub raw: ash::Instance,
+}
+
+fn offers(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool {
+    extensions
+        .iter()
+        .any(|extension| extension.extension_name_as_c_str() == Ok(name))
+}
+
+impl Instance {
+    /// `None` where there is no loader or no driver.
+    pub fn new() -> Result<Option<Self>> {
+        // SAFETY: the system's loader is trusted, and `info` points only to locals.
+        unsafe {
+            let Ok(entry) = ash::Entry::load() else {
+                return Ok(None);
+            };
+            let application = vk::ApplicationInfo::default().api_version(vk::API_VERSION_1_3);
+            let mut info = vk::InstanceCreateInfo::default().application_info(&application);
+            // The loader hides MoltenVK unless portability drivers are asked for.
+            let portability = [khr::portability_enumeration::NAME.as_ptr()];
+            let offered = entry
+                .enumerate_instance_extension_properties(None)
+                .map_err(failed)?;
+            if offers(&offered, khr::portability_enumeration::NAME) {
+                info = (info.enabled_extension_names(&portability))
+                    .flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
+            }
+            match entry.create_instance(&info, None) {
+                Ok(raw) => Ok(Some(Self { entry, raw })),
+                Err(vk::Result::ERROR_INCOMPATIBLE_DRIVER) => Ok(None),
+                Err(error) => Err(failed(error)),
+            }
+        }
+    }
+
+    pub fn devices(&self) -> Result<Vec<vk::PhysicalDevice>> {
+        // SAFETY: the instance is alive.
+        match unsafe { self.raw.enumerate_physical_devices() } {
+            // The loader's answer when its drivers find no hardware.
+            Err(vk::Result::ERROR_INITIALIZATION_FAILED) => Ok(Vec::new()),
+            devices => devices.map_err(failed),
+        }
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        // SAFETY: whoever made a device from it has destroyed that first.
+        unsafe { self.raw.destroy_instance(None) };
+    }
+}
+
+pub fn adapters() -> Result<Vec<Adapter>> {
+    let Some(instance) = Instance::new()? else {
+        return Ok(Vec::new());
+    };
+    let (mut found, mut refusal) = (Vec::new(), None);
+    for (index, physical) in instance.devices()?.into_iter().enumerate() {
+        match Facts::of(&instance, physical) {
+            Ok(facts) => found.push((index, facts)),
+            Err(error) => refusal = Some(error),
+        }
+    }
+    found.sort_by_key(|(_, facts)| {
+        let discrete = facts.kind == vk::PhysicalDeviceType::DISCRETE_GPU;
+        std::cmp::Reverse((
+            discrete,
+            facts.kind != vk::PhysicalDeviceType::CPU,
+            facts.memory,
+        ))
+    });
+    let adapter = |(index, facts): (usize, Facts)| Adapter {
+        api: Api::Vulkan,
+        index,
+        name: facts.name,
+        software: facts.kind == vk::PhysicalDeviceType::CPU,
+        memory: facts.memory,
+    };
+    match refusal {
+        Some(error) if found.is_empty() => Err(error),
+        _ => Ok(found.into_iter().map(adapter).collect()),
+    }
+}
+
+/// What the host needs to know of a device.
+pub struct Facts {
+    physical: vk::PhysicalDevice,
+    name: String,
+    kind: vk::PhysicalDeviceType,
+    /// In the largest heap on the device.
+    memory: u64,
+    extensions: Vec<&'static CStr>,
+    pub free_bytes: u64,
+    pub largest_allocation: usize,
+    pub memory_types: vk::PhysicalDeviceMemoryProperties,
+    pub queue_family: u32,
+    pub tick_nanoseconds: f32,
+    /// Whether a pipeline may demand a plane width. On MoltenVK it may not.
+    pub pins_plane: bool,
+    pub profile: Profile,
+}
+
+/// The features that kernels use. Querying overwrites each with whether the device has it.
+#[derive(Default)]
+struct Features<'a> {
+    v11: vk::PhysicalDeviceVulkan11Features<'a>,
+    v12: vk::PhysicalDeviceVulkan12Features<'a>,
+    v13: vk::PhysicalDeviceVulkan13Features<'a>,
+    matrices: vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'a>,
+}
+
+macro_rules! required_features {
+    ($($version:ident.$name:ident),*) => {
+        impl Features<'_> {
+            fn required() -> Self {
+                let mut features = Self::default();
+                $(features.$version.$name = vk::TRUE;)*
+                features
+            }
+
+            fn first_missing(&self) -> Option<&'static str> {
+                [$((self.$version.$name, stringify!($name))),*]
+                    .into_iter()
+                    .find_map(|(present, name)| (present == vk::FALSE).then_some(name))
+            }
+        }
+    };
+}
+
+required_features!(
+    v11.storage_buffer16_bit_access,
+    v12.buffer_device_address,
+    v12.vulkan_memory_model,
+    v12.vulkan_memory_model_device_scope,
+    v12.shader_float16,
+    v12.shader_int8,
+    v12.storage_buffer8_bit_access,
+    v13.shader_integer_dot_product,
+    v13.subgroup_size_control,
+    v13.compute_full_subgroups
+);
+
+impl<'a> Features<'a> {
+    fn chain(&'a mut self, matrices: bool) -> vk::PhysicalDeviceFeatures2<'a> {
+        let core = vk::PhysicalDeviceFeatures::default().shader_int16(true);
+        let chain = (vk::PhysicalDeviceFeatures2::default().features(core))
+            .push_next(&mut self.v11)
+            .push_next(&mut self.v12)
+            .push_next(&mut self.v13);
+        if matrices {
+            chain.push_next(&mut self.matrices)
+        } else {
+            chain
+        }
+    }
+}
+
+impl Facts {
+    pub fn of(instance: &Instance, physical: vk::PhysicalDevice) -> Result<Self> {
+        let raw = &instance.raw;
+        // SAFETY: `physical` is the instance's, and each chain holds only structures that the
+        // device's version or extensions define.
+        unsafe {
+            let properties = raw.get_physical_device_properties(physical);
+            let name = properties
+                .device_name_as_c_str()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned();
+            let lacks = |what: &str| {
+                Error::Unsupported(format!("{name} lacks {what}; a newer driver may have it"))
+            };
+            if properties.api_version < vk::API_VERSION_1_3 {
+                return Err(lacks("Vulkan 1.3"));
+            }
+            let offered = raw
+                .enumerate_device_extension_properties(physical)
+                .map_err(failed)?;
+            let mut features = Features::default();
+            let mut chain = vk::PhysicalDeviceFeatures2::default()
+                .push_next(&mut features.v11)
+                .push_next(&mut features.v12)
+                .push_next(&mut features.v13);
+            raw.get_physical_device_features2(physical, &mut chain);
+            if let Some(feature) = features.first_missing() {
+                return Err(lacks(&format!("the Vulkan feature {feature}")));
+            }
+
+            let mut v11 = vk::PhysicalDeviceVulkan11Properties::default();
+            let mut v13 = vk::PhysicalDeviceVulkan13Properties::default();
+            let mut chain = vk::PhysicalDeviceProperties2::default()
+                .push_next(&mut v11)
+                .push_next(&mut v13);
+            raw.get_physical_device_properties2(physical, &mut chain);
+            let limits = properties.limits;
+            let max_threads = limits
+                .max_compute_work_group_invocations
+                .min(limits.max_compute_work_group_size[0]);
+            if !(8..=64).contains(&v11.subgroup_size)
+                || max_threads < 256
+                || limits.max_compute_shared_memory_size < 32 << 10
+            {
+                return Err(lacks(
+                    "subgroups of 8 to 64, workgroups of 256 or 32 KB of shared memory",
+                ));
+            }
+            let families = raw.get_physical_device_queue_family_properties(physical);
+            let family = families
+                .iter()
+                .position(|family| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
+
+            let tile = offers(&offered, khr::cooperative_matrix::NAME)
+                .then(|| matrix_tile(instance, physical))
+                .flatten();
+            let mut extensions = Vec::from_iter(tile.map(|_| khr::cooperative_matrix::NAME));
+            extensions.extend(
+                offers(&offered, khr::portability_subset::NAME)
+                    .then_some(khr::portability_subset::NAME),
+            );
+            let (memory_types, memory, free_bytes) =
+                memory_of(raw, physical, offers(&offered, ext::memory_budget::NAME));
+            Ok(Self {
+                physical,
+                kind: properties.device_type,
+                memory,
+                extensions,
+                free_bytes,
+                // Drivers have been seen to lose writes past 4 GiB of one buffer.
+                largest_allocation: v11
+                    .max_memory_allocation_size
+                    .min(v13.max_buffer_size)
+                    .min(u32::MAX.into()) as usize,
+                memory_types,
+                queue_family: family.ok_or_else(|| lacks("a compute queue"))? as u32,
+                tick_nanoseconds: limits.timestamp_period,
+                pins_plane: v13
+                    .required_subgroup_size_stages
+                    .contains(vk::ShaderStageFlags::COMPUTE),
+                profile: Profile {
+                    plane: v11.subgroup_size as usize,
+                    max_threads: 1 << max_threads.min(1024).ilog2(),
+                    shared_bytes: limits.max_compute_shared_memory_size as usize,
+                    matrix_unit: tile
+                        .map_or(MatrixUnit::Lanes, |tile| MatrixUnit::Cooperative { tile }),
+                    // A software driver takes the path that real cards do, so that it can test it.
+                    integer_dots: v13.integer_dot_product4x8_bit_packed_signed_accelerated
+                        == vk::TRUE
+                        || properties.device_type == vk::PhysicalDeviceType::CPU,
+                    ptx: false,
+                    overlap: false,
+                },
+                name,
+            })
+        }
+    }
+
+    pub fn create_device(&self, instance: &Instance) -> Result<ash::Device> {
+        let mut features = Features::required();
+        features.matrices.cooperative_matrix = vk::TRUE;
+        let mut features = features.chain(self.profile.half_operands());
+        let extensions: Vec<_> = self.extensions.iter().map(|name| name.as_ptr()).collect();
+        let queues = [vk::DeviceQueueCreateInfo::default()
+            .queue_family_index(self.queue_family)
+            .queue_priorities(&[1.0])];
+        let info = (vk::DeviceCreateInfo::default().queue_create_infos(&queues))
+            .enabled_extension_names(&extensions)
+            .push_next(&mut features);
+        // SAFETY: `info` points only to locals, and asks only for what the device has.
+        unsafe { instance.raw.create_device(self.physical, &info, None) }.map_err(failed)
+    }
+}
+
+/// The side of the largest square f16 matrices with f32 sums that a plane can multiply.
+///
+/// # Safety
+/// The device must have the cooperative matrix extension.
+unsafe fn matrix_tile(instance: &Instance, physical: vk::PhysicalDevice) -> Option<usize> {
+    let extension = khr::cooperative_matrix::Instance::new(&instance.entry, &instance.raw);
+    // SAFETY: the caller's promise.
+    let shapes =
+        unsafe { extension.get_physical_device_cooperative_matrix_properties(physical) }.ok()?;
+    let (half, float) = (vk::ComponentTypeKHR::FLOAT16, vk::ComponentTypeKHR::FLOAT32);
+    [16, 8].into_iter().find(|&tile| {
+        shapes.iter().any(|shape| {
+            [shape.m_size, shape.n_size, shape.k_size] == [tile as u32; 3]
+                && [shape.a_type, shape.b_type, shape.c_type, shape.result_type]
+                    == [half, half, float, float]
+                && shape.scope == vk::ScopeKHR::SUBGROUP
+        })
+    })
+}
+
+/// The memory types, and the size and the free bytes of the largest heap on the device.
+///
+/// # Safety
+/// `has_budget` must say whether the device has the memory budget extension.
+unsafe fn memory_of(
+    instance: &ash::Instance,
+    physical: vk::PhysicalDevice,
+    has_budget: bool,
+) -> (vk::PhysicalDeviceMemoryProperties, u64, u64) {
+    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+    let mut chain = vk::PhysicalDeviceMemoryProperties2::default();
+    if has_budget {
+        chain = chain.push_next(&mut budget);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { instance.get_physical_device_memory_properties2(physical, &mut chain) };
+    let properties = chain.memory_properties;
+    let heaps = properties.memory_heaps_as_slice().iter().enumerate();
+    let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    let (index, size) = local
+        .map(|(index, heap)| (index, heap.size))
+        .max_by_key(|&(_, size)| size)
+        .unwrap_or_default();
+    let free = if has_budget {
+        budget.heap_budget[index].saturating_sub(budget.heap_usage[index])
+    } else {
+        size
+    };
+    (properties, size, free)
+}

@@ -1,0 +1,180 @@
+//! From a launch to CUDA C++, MSL or SPIR-V. CubeCL is used as a compiler only, with no client.
+//!
+//! Every target takes the buffers in order and then an info block, which holds the scalars and
+//! has room for buffer lengths that no kernel reads.
+
+use cubecl::ir::{self, features::MmaConfig};
+use cubecl::prelude::*;
+use cubecl::{VulkanCompilationOptions, WgpuCompilationOptions};
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
+use cubecl_cpp::target::{Cuda, Metal};
+use cubecl_runtime::compiler::Compiler;
+use half::f16;
+
+use crate::numbers::Operand;
+use crate::{Launch, MatrixUnit, Profile};
+
+/// The name of every kernel's entry point.
+pub const ENTRY: &str = "rorqual";
+
+/// The push-constant space that every Vulkan device has: 15 buffers and the info block.
+pub const PUSH_CONSTANT_BYTES: usize = 128;
+
+/// No kernel's info block is longer.
+pub const INFO_WORDS: usize = 48;
+
+pub struct Compiled<Code> {
+    pub code: Code,
+    pub shared_bytes: usize,
+}
+
+impl Launch {
+    pub fn info_block(&self) -> [u32; INFO_WORDS] {
+        let mut block = [0; INFO_WORDS];
+        block[..self.scalars.len()].copy_from_slice(&self.scalars);
+        block
+    }
+
+    /// Source that needs no headers. Its shared memory is dynamic.
+    pub fn cuda(&self) -> Result<Compiled<String>, String> {
+        let mut options = CompilationOptions::default();
+        options.supports_features.dp4a = true;
+        options.supports_features.grid_constants = true;
+        let compiled = CppCompiler::<Cuda>::default().compile(self.define(), &options);
+        let compiled = compiled.map_err(|error| error.to_string())?;
+        let mut code = compiled
+            .source
+            .replace("#include <cuda_fp16.h>", include_str!("half.cuh"));
+        if self.profile.overlap {
+            // This promises that an input never changes while the kernel runs, which would let
+            // the compiler load it before the wait for its producer.
+            code = code.replace("__restrict__", "");
+        }
+        Ok(Compiled {
+            code,
+            shared_bytes: compiled.shared_memory_size,
+        })
+    }
+
+    pub fn msl(&self) -> Result<Compiled<String>, String> {
+        let options = CompilationOptions::default();
+        let compiled = CppCompiler::<Metal>::default().compile(self.define(), &options);
+        let compiled = compiled.map_err(|error| error.to_string())?;
+        Ok(Compiled {
+            code: compiled.source,
+            shared_bytes: compiled.shared_memory_size,
+        })
+    }
+
+    /// A module whose push constants hold the device addresses of its buffers and info block.
+    pub fn spirv(&self) -> Result<Compiled<Vec<u32>>, String> {
+        let options = WgpuCompilationOptions {
+            vulkan: VulkanCompilationOptions {
+                supports_dp4a: self.profile.integer_dots,
+                max_spirv_version: (1, 6),
+                max_vector_size: 4,
+                push_constant_size: PUSH_CONSTANT_BYTES,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        let compiled = cubecl_spirv::SpirvCompiler.compile(self.define(), &options);
+        let compiled = compiled.map_err(|error| error.to_string())?;
+        // CubeCL moves the addresses to a uniform buffer when they do not fit.
+        compiled.immediate_size.ok_or("too many buffers")?;
+        Ok(Compiled {
+            code: mend_shared_variables(&compiled.assembled_module),
+            shared_bytes: compiled.shared_size,
+        })
+    }
+
+    fn define(&self) -> KernelDefinition {
+        let threads = CubeDim::new_1d(self.threads as u32);
+        let settings = KernelSettings::new(*threads, ExecutionMode::Unchecked, AddressType::U32);
+        let mut builder = KernelBuilder::new(settings.kernel_name(ENTRY));
+        builder.device_properties(&device_properties(self.profile));
+        builder
+            .scope
+            .register_type::<Operand>(match self.profile.half_operands() {
+                true => f16::cube_type(),
+                false => f32::cube_type(),
+            });
+        (self.trace)(&mut builder);
+        let definition = builder.build();
+        assert!(definition.info.dynamic_meta_offset <= 4 * INFO_WORDS);
+        definition
+    }
+}
+
+/// CubeCL declares each shared array as a pointer to a pointer, unless it may use an extension
+/// that MoltenVK lacks. This gives the variables the inner type, and drops the outer.
+fn mend_shared_variables(module: &[u32]) -> Vec<u32> {
+    const HEADER_WORDS: usize = 5;
+    const TYPE_POINTER: u32 = 4 << 16 | 32;
+    const VARIABLE: u32 = 4 << 16 | 59;
+    const WORKGROUP: u32 = 4;
+    let (header, mut rest) = module.split_at(HEADER_WORDS);
+    let mut mended = header.to_vec();
+    let mut pointees = std::collections::HashMap::new();
+    while let Some(first) = rest.first() {
+        let instruction;
+        (instruction, rest) = rest.split_at((first >> 16) as usize);
+        match *instruction {
+            [TYPE_POINTER, id, WORKGROUP, pointee] => {
+                pointees.insert(id, pointee);
+                if !pointees.contains_key(&pointee) {
+                    mended.extend(instruction);
+                }
+            }
+            [VARIABLE, pointer, id, WORKGROUP] if pointees.contains_key(&pointees[&pointer]) => {
+                mended.extend([VARIABLE, pointees[&pointer], id, WORKGROUP]);
+            }
+            _ => mended.extend(instruction),
+        }
+    }
+    mended
+}
+
+fn device_properties(profile: Profile) -> ir::DeviceProperties {
+    let hardware = ir::HardwareProperties {
+        load_width: 128,
+        vector_register_count: None,
+        plane_size_min: profile.plane as u32,
+        plane_size_max: profile.plane as u32,
+        max_bindings: 15,
+        max_shared_memory_size: profile.shared_bytes,
+        max_cube_count: (u32::MAX, u32::MAX, u32::MAX),
+        max_units_per_cube: profile.max_threads as u32,
+        max_cube_dim: (profile.max_threads as u32, 1, 1),
+        num_streaming_multiprocessors: None,
+        num_tensor_cores: None,
+        min_tensor_cores_dim: None,
+        num_cpu_cores: None,
+        last_level_cache_size: None,
+        max_vector_size: 4,
+        cube_mma_reserved_shared_memory: 0,
+    };
+    let mut properties = ir::DeviceProperties::new(
+        Default::default(),
+        ir::MemoryDeviceProperties::new(u64::MAX, 256),
+        hardware,
+        cubecl_common::profile::TimingMethod::System,
+        ir::DeviceIdentity {
+            fingerprint: "nominal".into(),
+            name: "nominal".into(),
+            physical: None,
+        },
+    );
+    cubecl_cpp::shared::register_supported_types(&mut properties);
+    if let MatrixUnit::Cooperative { tile } = profile.matrix_unit {
+        properties.features.matmul.cmma.insert(MmaConfig {
+            a_type: f16::cube_type(),
+            b_type: f16::cube_type(),
+            cd_type: f32::cube_type(),
+            m: tile as u32,
+            n: tile as u32,
+            k: tile as u32,
+        });
+    }
+    properties
+}

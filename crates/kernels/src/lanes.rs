@@ -1,0 +1,85 @@
+//! Reductions over neighbouring lanes and over a cube, each in one fixed order.
+
+use crate::prelude::*;
+
+#[cube]
+pub fn thread() -> usize {
+    UNIT_POS_X as usize
+}
+
+/// Sums over aligned runs of `lanes` lanes, all of which get the result.
+#[cube]
+pub fn run_sum(value: f32, #[comptime] lanes: usize) -> f32 {
+    let mut total = value;
+    #[unroll]
+    for step in 0..comptime!(lanes.ilog2()) {
+        total += plane_shuffle_xor(total, comptime!(1u32 << step));
+    }
+    total
+}
+
+#[cube]
+pub fn run_max<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
+    let mut most = value;
+    #[unroll]
+    for step in 0..comptime!(lanes.ilog2()) {
+        most = max(most, plane_shuffle_xor(most, comptime!(1u32 << step)));
+    }
+    most
+}
+
+/// Lets the first lane of each plane publish a value to the whole cube.
+#[cube]
+fn publish<T: Numeric>(
+    value: T,
+    #[comptime] plane: usize,
+    #[comptime] threads: usize,
+) -> Shared<[T]> {
+    let mut values = Shared::<[T]>::new_aligned_slice(comptime!(threads / plane), 16usize);
+    // In a loop, others may still be reading the last round.
+    sync_cube();
+    if thread() % plane == 0 {
+        values[thread() / plane] = value;
+    }
+    sync_cube();
+    values
+}
+
+#[cube]
+pub fn cube_sum(value: f32, #[comptime] plane: usize, #[comptime] threads: usize) -> f32 {
+    let sums = publish::<f32>(run_sum(value, plane), plane, threads);
+    let mut total = 0.0f32;
+    #[unroll]
+    for other in 0..threads / plane {
+        total += sums[other];
+    }
+    total
+}
+
+#[cube]
+pub fn cube_max(value: u32, #[comptime] plane: usize, #[comptime] threads: usize) -> u32 {
+    let maxima = publish::<u32>(run_max::<u32>(value, plane), plane, threads);
+    let mut most = 0u32;
+    #[unroll]
+    for other in 0..threads / plane {
+        most = max(most, maxima[other]);
+    }
+    most
+}
+
+/// The sum of the values of all earlier threads.
+#[cube]
+pub fn cube_prefix(value: u32, #[comptime] plane: usize, #[comptime] threads: usize) -> u32 {
+    let through = plane_inclusive_sum(value);
+    let whole = plane_shuffle(through, comptime!(plane as u32 - 1));
+    let sums = publish::<u32>(whole, plane, threads);
+    let mut earlier = 0u32;
+    #[unroll]
+    for round in 0..comptime!(threads.div_ceil(plane * plane)) {
+        let other = round * plane + thread() % plane;
+        if other < thread() / plane {
+            earlier += sums[other];
+        }
+    }
+    plane_sum(earlier) + through - value
+}

@@ -1,0 +1,522 @@
+//! Matrix products for decoding, where the time goes to reading weights.
+//!
+//! A plane owns a few rows of a matrix, and each lane every `plane`-th piece of them. That fixes
+//! the order of each sum, whatever else is tuned or batched.
+
+use crate::activations::{Activations, Scalars, Sink};
+use crate::lanes::{run_sum, thread};
+use crate::numbers::{ONES, add_dot, sum_of, swiglu};
+use crate::packing::{GROUP, Packing};
+use crate::prelude::*;
+use crate::route::{Mixture, MixtureArg};
+use crate::weights::{Codebook, PackedMatrix, Piece, Weights, has_offset};
+
+/// What is multiplied, by this kernel or by [`crate::matmul`].
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub input: Activations,
+    pub matrix: PackedMatrix,
+    /// With this and its limit, the output is the SwiGLU of the two products.
+    pub up: Option<(PackedMatrix, f32)>,
+    /// Runs of rows, each with its own run of the input.
+    pub groups: usize,
+    pub output: Activations,
+}
+
+impl Product {
+    pub(crate) fn name(&self, kernel: &str) -> String {
+        let PackedMatrix {
+            format,
+            rows,
+            columns,
+            ..
+        } = self.matrix;
+        let gated = if self.up.is_some() { " gate+up" } else { "" };
+        format!("{kernel} {format} {rows}x{columns}{gated}")
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.matrix.bytes() + self.up.map_or(0, |(up, _)| up.bytes())
+    }
+}
+
+/// Which expert each product uses.
+#[derive(Clone, Copy)]
+pub enum Routing {
+    Dense,
+    /// An output row for each of a token's experts.
+    Spread {
+        experts: Activations,
+        count: usize,
+    },
+    /// An input row for each of a token's experts; the output is their weighted sum plus `shared`.
+    Summed {
+        experts: Activations,
+        count: usize,
+        weights: Activations,
+        shared: Option<Activations>,
+    },
+}
+
+/// Whether a matrix takes its input in the byte form.
+pub fn takes_bytes(format: rorqual_ops::Format, profile: Profile) -> bool {
+    profile.integer_dots && Packing::of(format).integer
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    /// Tokens in a cube.
+    tokens: usize,
+    /// Outputs in a cube.
+    outputs: usize,
+    /// Matrix rows that a plane works on at once.
+    rows: usize,
+    /// Pieces of each row that a lane has in flight.
+    batch: usize,
+    /// Products behind each output: gate and up, or a token's experts.
+    terms: usize,
+    planes: usize,
+}
+
+arguments! {
+    struct MatVec from MatVecArg {
+        step: Step,
+        input: Input,
+        matrix: Weights,
+        up: Weights,
+        limit: f32,
+        group_rows: usize,
+        experts: Scalars,
+        /// No id, whoever wrote it, may lead a kernel out of the weights.
+        last_expert: usize,
+        mixture: Mixture,
+        output: Sink,
+    } const {
+        tiling: Tiling,
+        /// Experts for each token, or 1.
+        slots: usize,
+    }
+}
+
+arguments! {
+    struct Input from InputArg {
+        floats: Box<[Quad]>,
+        bytes: Box<[Words]>,
+        scales: Box<[f32]>,
+        /// In groups.
+        stride: usize,
+    } const {}
+}
+
+pub fn mat_vec(step: StepArg, product: Product, routing: Routing) -> Launch {
+    let Product {
+        input,
+        matrix,
+        output,
+        ..
+    } = product;
+    let (profile, up) = (step.profile, product.up.map(|(up, _)| up));
+    let none = Activations::default();
+    let (experts, count, weights, shared) = match routing {
+        Routing::Dense => (none, 1, none, None),
+        Routing::Spread { experts, count } => (experts, count, none, None),
+        Routing::Summed {
+            experts,
+            count,
+            weights,
+            shared,
+        } => (experts, count, weights, shared),
+    };
+    let slots = experts.width.max(1);
+    let (tokens, terms, token_cubes) = match routing {
+        Routing::Dense => {
+            let tokens = step.room.next_power_of_two().min(8);
+            (
+                tokens,
+                1 + usize::from(up.is_some()),
+                step.room.div_ceil(tokens),
+            )
+        }
+        Routing::Spread { .. } => (1, 2, step.room * slots),
+        Routing::Summed { .. } => (1, slots, step.room),
+    };
+    let tiling = choose_tiling(profile, &product, tokens, terms, slots);
+
+    let in_bytes = [Some(matrix), up].map(|m| m.map(|m| takes_bytes(m.format, profile)));
+    let bytes = input.bytes.filter(|_| in_bytes.contains(&Some(true)));
+    let arguments = MatVecArg {
+        step: step.silent(),
+        input: InputArg {
+            floats: Binding::read(input.floats.filter(|_| in_bytes.contains(&Some(false)))),
+            bytes: Binding::read(bytes.map(|places| places.0)),
+            scales: Binding::read(bytes.map(|places| places.1)),
+            stride: input.stride / GROUP,
+        },
+        matrix: matrix.weights(profile),
+        up: matrix.weights_or_none(up, profile),
+        limit: product.up.map_or(0.0, |(_, limit)| limit),
+        group_rows: matrix.rows.next_multiple_of(32) / product.groups,
+        experts: experts.scalars(),
+        last_expert: count - 1,
+        mixture: MixtureArg::new(weights, shared),
+        output: output.sink(),
+        tiling,
+        slots,
+    };
+    let (name, copies) = match routing {
+        Routing::Dense => ("mat-vec", 1),
+        _ => ("expert mat-vec", step.room * slots),
+    };
+    let cubes = [token_cubes, matrix.rows.div_ceil(tiling.outputs), 1];
+    let threads = tiling.planes * profile.plane;
+    Launch::new::<MatVec>(
+        product.name(name),
+        profile,
+        threads,
+        cubes,
+        arguments,
+        multiply::expand,
+    )
+    .reading_weights(copies * product.bytes())
+}
+
+fn choose_tiling(
+    profile: Profile,
+    product: &Product,
+    tokens: usize,
+    terms: usize,
+    slots: usize,
+) -> Tiling {
+    let matrix = product.matrix;
+    let parts = Packing::of(matrix.format).parts;
+    let all_rows = matrix.rows * slots * (1 + usize::from(product.up.is_some()));
+    // More rows share each load of the input, but leave fewer planes to fill the device.
+    let mut rows = match all_rows {
+        _ if parts > 1 && all_rows >= 4096 => 4,
+        16384.. => 4,
+        4096.. => 2,
+        _ if tokens > 1 => 2,
+        _ => 1,
+    };
+    if profile.narrow() {
+        rows = rows.min(2);
+    }
+    let outputs = match product.output.bytes {
+        Some(_) => 32,
+        None => (4 * rows / terms.next_power_of_two()).max(4),
+    };
+    let pieces = (matrix.columns / (GROUP * parts)).div_ceil(profile.plane);
+    let loads = if Packing::of(matrix.format).integer {
+        1
+    } else {
+        matrix.format.block_bytes()
+    };
+    let in_flight = if profile.narrow() {
+        1
+    } else {
+        8 / (rows * loads * tokens.div_ceil(2))
+    };
+    let tasks = terms * outputs / rows;
+    Tiling {
+        tokens,
+        outputs,
+        rows,
+        batch: (1..=in_flight)
+            .rfind(|batch| pieces % batch == 0)
+            .unwrap_or(1),
+        terms,
+        planes: tasks.div_ceil(tasks.div_ceil(profile.max_planes())),
+    }
+}
+
+#[cube]
+fn multiply(k: &mut MatVec) {
+    let tiling = comptime!(k.tiling);
+    let plane = comptime!(k.step.profile.plane);
+    let slots = comptime!(k.slots);
+    let gated = comptime!(k.up.quants.bound());
+    let routed = comptime!(k.experts.words.bound());
+    let summed = comptime!(k.mixture.weights.words.bound());
+    let runs = tiling.outputs / tiling.rows;
+    let (cube, first_output) = (CUBE_POS_X as usize, CUBE_POS_Y as usize * tiling.outputs);
+
+    if comptime!(!routed && 1 == 1) {
+        if thread() == 0 && cube == 0 {
+            let count = min(k.matrix.rows - first_output, tiling.outputs);
+            k.matrix.prefetch(k.matrix.row(0usize, first_output), count);
+            if gated {
+                k.up.prefetch(k.up.row(0usize, first_output), count);
+            }
+        }
+    }
+    let codebook = Codebook::load(&k.matrix, &k.up);
+    let active = k.step.rows();
+    k.step.await_inputs();
+    let token = if routed && !summed {
+        cube / slots
+    } else {
+        cube * tiling.tokens
+    };
+    if token >= active {
+        terminate!();
+    }
+
+    let mut sums =
+        Shared::<[f32]>::new_aligned_slice(tiling.terms * tiling.tokens * tiling.outputs, 16usize);
+    let group_start = first_output / k.group_rows * comptime!(k.matrix.columns / GROUP);
+    for task in range_stepped(thread() / plane, tiling.terms * runs, tiling.planes) {
+        let (term, run) = (task / runs, task % runs * tiling.rows);
+        let mut expert = 0usize;
+        let mut inputs = Sequence::<usize>::new();
+        if summed {
+            expert = min(k.experts.word(token, term) as usize, k.last_expert);
+            inputs.push((token * slots + term) * k.input.stride);
+        } else {
+            if routed {
+                expert = min(k.experts.word(token, cube % slots) as usize, k.last_expert);
+            }
+            #[unroll]
+            for t in 0..tiling.tokens {
+                inputs.push(min(token + t, active - 1) * k.input.stride + group_start);
+            }
+        }
+        let mut totals = Array::<f32>::new(tiling.tokens * tiling.rows);
+        let first = first_output + run;
+        if gated {
+            if term == 0 {
+                dot_rows(
+                    &k.matrix,
+                    expert,
+                    first,
+                    &k.input,
+                    &inputs,
+                    &codebook,
+                    &mut totals,
+                    tiling,
+                );
+            } else {
+                dot_rows(
+                    &k.up,
+                    expert,
+                    first,
+                    &k.input,
+                    &inputs,
+                    &codebook,
+                    &mut totals,
+                    tiling,
+                );
+            }
+        } else {
+            dot_rows(
+                &k.matrix,
+                expert,
+                first,
+                &k.input,
+                &inputs,
+                &codebook,
+                &mut totals,
+                tiling,
+            );
+        }
+        #[unroll]
+        for i in 0..tiling.tokens * tiling.rows {
+            let total = run_sum(totals[i], plane);
+            if thread() % plane == 0 {
+                sums[(term * tiling.tokens + i / tiling.rows) * tiling.outputs
+                    + run
+                    + i % tiling.rows] = total;
+            }
+        }
+    }
+    sync_cube();
+
+    let quads = tiling.outputs / 4;
+    let per_term = tiling.tokens * quads;
+    for task in range_stepped(
+        thread(),
+        min(active - token, tiling.tokens) * quads,
+        tiling.planes * plane,
+    ) {
+        let quad = first_output / 4 + task % quads;
+        let mut terms = Sequence::<Quad>::new();
+        #[unroll]
+        for term in 0..tiling.terms {
+            terms.push(shared_quad(&sums, term * per_term + task));
+        }
+        let values = if summed {
+            k.mixture.mix(&terms, token, quad)
+        } else if gated {
+            swiglu(terms[0], terms[1], k.limit)
+        } else {
+            terms[0]
+        };
+        k.output
+            .put(cube * tiling.tokens + task / quads, quad, values);
+    }
+}
+
+#[cube]
+pub(crate) fn shared_quad(values: &[f32], quad: usize) -> Quad {
+    let at = quad * 4;
+    four::<f32>(values[at], values[at + 1], values[at + 2], values[at + 3])
+}
+
+/// Adds this lane's share of each token's product with each row to `totals`.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn dot_rows(
+    matrix: &Weights,
+    expert: usize,
+    first: usize,
+    input: &Input,
+    starts: &Sequence<usize>,
+    codebook: &Codebook,
+    totals: &mut Array<f32>,
+    #[comptime] tiling: Tiling,
+) {
+    let plane = comptime!(matrix.profile.plane);
+    let parts = comptime!(Packing::of(matrix.format).parts);
+    let count = comptime!(matrix.columns / (GROUP * parts));
+    let stride = tiling.batch * plane;
+    let ragged = count % stride != 0;
+    for round in 0..count.div_ceil(stride) {
+        let mut batches = Sequence::<Sequence<Piece>>::new();
+        #[unroll]
+        for b in 0..tiling.batch {
+            let index = round * stride + b * plane + thread() % plane;
+            let index = if ragged { min(index, count - 1) } else { index };
+            let mut pieces = Sequence::<Piece>::new();
+            #[unroll]
+            for r in 0..tiling.rows {
+                pieces.push(matrix.fetch(matrix.row(expert, first + r), index, true));
+            }
+            batches.push(pieces);
+        }
+        #[unroll]
+        for b in 0..tiling.batch {
+            let index = round * stride + b * plane + thread() % plane;
+            if !ragged || index < count {
+                #[unroll]
+                for part in 0..parts {
+                    let group = matrix.group(index, part);
+                    let offset = comptime!(has_offset(matrix.format));
+                    if comptime!(takes_bytes(matrix.format, matrix.profile)) {
+                        dot_bytes(
+                            &batches[b],
+                            part,
+                            codebook,
+                            input,
+                            starts,
+                            group,
+                            totals,
+                            offset,
+                        );
+                    } else {
+                        dot_floats(
+                            &batches[b],
+                            part,
+                            codebook,
+                            input,
+                            starts,
+                            group,
+                            totals,
+                            offset,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn dot_words(a: Words, b: Words) -> f32 {
+    let mut sum = 0i32;
+    #[unroll]
+    for i in 0..4usize {
+        sum = dp4a(
+            i32::reinterpret(a.extract(i)),
+            i32::reinterpret(b.extract(i)),
+            sum,
+        );
+    }
+    f32::cast_from(sum)
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn dot_bytes(
+    pieces: &Sequence<Piece>,
+    part: usize,
+    codebook: &Codebook,
+    input: &Input,
+    starts: &Sequence<usize>,
+    group: usize,
+    totals: &mut Array<f32>,
+    #[comptime] offset: bool,
+) {
+    let rows = comptime!(pieces.len());
+    let mut groups = Sequence::<crate::weights::Integers>::new();
+    #[unroll]
+    for r in 0..rows {
+        groups.push(pieces[r].integers(part, codebook));
+    }
+    #[unroll]
+    for t in 0..comptime!(starts.len()) {
+        let at = starts[t] + group;
+        let (bytes, scale) = (input.bytes[at], input.scales[at / 2]);
+        let sum = dot_words(bytes, Words::new(ONES));
+        #[unroll]
+        for r in 0..rows {
+            let weights = &groups[r];
+            let mut product = dot_words(weights.bytes, bytes) * weights.scale;
+            if offset {
+                product = fma(sum, weights.offset, product);
+            }
+            totals[t * rows + r] = fma(product, scale, totals[t * rows + r]);
+        }
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn dot_floats(
+    pieces: &Sequence<Piece>,
+    part: usize,
+    codebook: &Codebook,
+    input: &Input,
+    starts: &Sequence<usize>,
+    group: usize,
+    totals: &mut Array<f32>,
+    #[comptime] offset: bool,
+) {
+    let rows = comptime!(pieces.len());
+    let mut groups = Sequence::<crate::weights::Floats>::new();
+    #[unroll]
+    for r in 0..rows {
+        groups.push(pieces[r].floats(part, codebook));
+    }
+    #[unroll]
+    for t in 0..comptime!(starts.len()) {
+        let mut quads = Sequence::<Quad>::new();
+        #[unroll]
+        for i in 0..4usize {
+            quads.push(input.floats[(starts[t] + group) * 4 + i]);
+        }
+        let sum = sum_of((quads[0] + quads[1]) + (quads[2] + quads[3]));
+        #[unroll]
+        for r in 0..rows {
+            let weights = &groups[r];
+            let mut product = 0.0f32;
+            #[unroll]
+            for i in 0..4usize {
+                product = add_dot(product, weights.quads[i], quads[i]);
+            }
+            let mut total = fma(product, weights.scale, totals[t * rows + r]);
+            if offset {
+                total = fma(sum, weights.offset, total);
+            }
+            totals[t * rows + r] = total;
+        }
+    }
+}

@@ -1,0 +1,348 @@
+//! Kernels that give each row a cube of its own: embedding, norm, copy and pick.
+
+use crate::activations::{Activations, Rows, Sink};
+use crate::heads::inverse_rms;
+use crate::lanes::{cube_max, cube_sum, thread};
+use crate::numbers::{add_dot, is_finite_bits, sort_key};
+use crate::packing::GROUP;
+use crate::prelude::*;
+use crate::weights::{Codebook, PackedMatrix, Weights};
+
+arguments! {
+    struct Embed from EmbedArg {
+        step: Step,
+        table: Weights,
+        scale: f32,
+        quads: usize,
+        output: Sink,
+    } const {}
+}
+
+pub fn embed(step: StepArg, table: PackedMatrix, scale: f32, output: Activations) -> Launch {
+    let arguments = EmbedArg {
+        step: step.silent(),
+        table: table.weights(step.profile),
+        scale,
+        quads: output.width / 4,
+        output: output.sink(),
+    };
+    let threads = step.profile.threads_for((output.width / 4).min(256));
+    let cubes = [(output.width / 4).div_ceil(threads), step.room, 1];
+    Launch::new::<Embed>(
+        "embed",
+        step.profile,
+        threads,
+        cubes,
+        arguments,
+        look_up::expand,
+    )
+}
+
+#[cube]
+fn look_up(k: &mut Embed) {
+    let (row, quad) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
+    let codebook = Codebook::load(&k.table, &k.table);
+    k.step.await_inputs();
+    if row < k.step.rows() && quad < k.quads {
+        let (piece, part) = k
+            .table
+            .locate(quad / 4 % comptime!(k.table.columns / GROUP));
+        let fetched = k
+            .table
+            .fetch(k.table.row(0usize, k.step.token(row)), piece, false);
+        let group = fetched.values(part, &codebook);
+        let mut values = group[0];
+        #[unroll]
+        for i in 1..4usize {
+            if quad % 4 == i {
+                values = group[i];
+            }
+        }
+        k.output.put(row, quad, values * Quad::new(k.scale));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RowNorm {
+    pub weight: Place,
+    pub epsilon: f32,
+}
+
+arguments! {
+    /// The end of a kernel whose cube norms a row. A thread holds every `threads`-th quad.
+    pub struct Normed from NormedArg {
+        weight: Box<[Quad]>,
+        epsilon: f32,
+        output: Sink,
+    } const {
+        width: usize,
+        rounds: usize,
+        threads: usize,
+        plane: usize,
+    }
+}
+
+impl NormedArg {
+    pub(crate) fn new(norm: RowNorm, output: Activations, step: StepArg) -> Self {
+        let threads = step.profile.threads_for((output.width / 4).min(512));
+        Self {
+            weight: Binding::Read(norm.weight),
+            epsilon: norm.epsilon,
+            output: output.sink(),
+            width: output.width,
+            rounds: (output.width / 4).div_ceil(threads),
+            threads,
+            plane: step.profile.plane,
+        }
+    }
+}
+
+#[cube]
+impl Normed {
+    fn inside(&self, #[comptime] round: usize) -> bool {
+        thread() + comptime!(round * self.threads) < comptime!(self.width / 4)
+    }
+
+    /// Threads past the end repeat the last quad.
+    pub fn quad(&self, #[comptime] round: usize) -> usize {
+        min(
+            thread() + comptime!(round * self.threads),
+            comptime!(self.width / 4 - 1),
+        )
+    }
+
+    /// These can be loaded before the inputs are there.
+    pub fn weights(&self) -> Sequence<Quad> {
+        let mut weights = Sequence::<Quad>::new();
+        #[unroll]
+        for round in 0..comptime!(self.rounds) {
+            weights.push(self.weight[self.quad(round)]);
+        }
+        weights
+    }
+
+    pub fn put(&mut self, row: usize, values: &Sequence<Quad>, weights: &Sequence<Quad>) {
+        let mut squares = 0.0f32;
+        #[unroll]
+        for round in 0..comptime!(self.rounds) {
+            squares = select(
+                self.inside(round),
+                add_dot(squares, values[round], values[round]),
+                squares,
+            );
+        }
+        squares = cube_sum(squares, comptime!(self.plane), comptime!(self.threads));
+        let scale = Quad::new(inverse_rms(squares, comptime!(self.width), self.epsilon));
+        #[unroll]
+        for round in 0..comptime!(self.rounds) {
+            if self.inside(round) {
+                let quad = self.quad(round);
+                self.output
+                    .put(row, quad, values[round] * scale * weights[round]);
+            }
+        }
+    }
+}
+
+/// A sublayer's result, its scale, and where the sum goes.
+#[derive(Clone, Copy, Default)]
+pub struct Addend {
+    pub branch: Activations,
+    pub scale: f32,
+    pub sum: Activations,
+}
+
+arguments! {
+    struct Norm from NormArg {
+        step: Step,
+        input: Rows,
+        branch: Rows,
+        scale: f32,
+        sum: Sink,
+        normed: Normed,
+    } const {}
+}
+
+pub fn norm(
+    step: StepArg,
+    input: Activations,
+    addend: Option<Addend>,
+    norm: RowNorm,
+    output: Activations,
+) -> Launch {
+    let (addend, normed) = (
+        addend.unwrap_or_default(),
+        NormedArg::new(norm, output, step),
+    );
+    let arguments = NormArg {
+        step: step.silent(),
+        input: input.rows(),
+        branch: addend.branch.rows(),
+        scale: addend.scale,
+        sum: addend.sum.sink(),
+        normed,
+    };
+    Launch::new::<Norm>(
+        "norm",
+        step.profile,
+        normed.threads,
+        [step.room, 1, 1],
+        arguments,
+        add_and_norm::expand,
+    )
+}
+
+#[cube]
+fn add_and_norm(k: &mut Norm) {
+    let row = CUBE_POS_X as usize;
+    let (rows, weights) = (k.step.rows(), k.normed.weights());
+    k.step.await_inputs();
+    if row >= rows {
+        terminate!();
+    }
+    let mut values = Sequence::<Quad>::new();
+    #[unroll]
+    for round in 0..comptime!(k.normed.rounds) {
+        let quad = k.normed.quad(round);
+        if comptime!(k.branch.quads.bound()) {
+            let sum = fma(
+                k.branch.get(row, quad),
+                Quad::new(k.scale),
+                k.input.get(row, quad),
+            );
+            if k.normed.inside(round) {
+                k.sum.put(row, quad, sum);
+            }
+            values.push(sum);
+        } else {
+            values.push(k.input.get(row, quad));
+        }
+    }
+    k.normed.put(row, &values, &weights);
+}
+
+arguments! {
+    struct Transfer from TransferArg {
+        step: Step,
+        input: Rows,
+        quads: usize,
+        output: Sink,
+    } const {
+        only_last: bool,
+    }
+}
+
+/// Writes the f32 rows of `input`, or only the last of them, in the forms that `output` has.
+pub fn copy(step: StepArg, input: Activations, output: Activations, only_last: bool) -> Launch {
+    let quads = input.width.next_multiple_of(32) / 4;
+    let arguments = TransferArg {
+        step: step.silent(),
+        input: input.rows(),
+        quads,
+        output: output.sink(),
+        only_last,
+    };
+    let threads = step.profile.threads_for(quads.min(256));
+    let cubes = [
+        quads.div_ceil(threads),
+        if only_last { 1 } else { step.room },
+        1,
+    ];
+    Launch::new::<Transfer>(
+        "copy",
+        step.profile,
+        threads,
+        cubes,
+        arguments,
+        transfer::expand,
+    )
+}
+
+#[cube]
+fn transfer(k: &mut Transfer) {
+    let (row, quad) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
+    k.step.await_inputs();
+    if row < k.step.rows() && quad < k.quads {
+        let from = if comptime!(k.only_last) {
+            k.step.rows() - 1
+        } else {
+            row
+        };
+        let values = k.input.get(from, quad);
+        k.output.put(row, quad, values);
+    }
+}
+
+arguments! {
+    struct Pick from PickArg {
+        step: Step,
+        logits: Rows,
+        width: usize,
+        /// Where the picks start in the outcome.
+        picks: usize,
+    } const {
+        threads: usize,
+    }
+}
+
+/// `capacity` is the plan's, of which `step` may see only the last row.
+pub fn pick(step: StepArg, capacity: usize, logits: Activations) -> Launch {
+    let threads = step.profile.threads_for(logits.width / 4);
+    let arguments = PickArg {
+        step,
+        logits: logits.rows(),
+        width: logits.width,
+        picks: capacity,
+        threads,
+    };
+    Launch::new::<Pick>(
+        "pick",
+        step.profile,
+        threads,
+        [step.room, 1, 1],
+        arguments,
+        first_maximum::expand,
+    )
+}
+
+#[cube]
+fn first_maximum(k: &mut Pick) {
+    let (plane, threads) = comptime!((k.step.profile.plane, k.threads));
+    let row = CUBE_POS_X as usize;
+    k.step.await_inputs();
+    if row >= k.step.rows() {
+        terminate!();
+    }
+    let last = (k.width - 1) / 4;
+    let mut best = 0u32;
+    let mut index = 0u32;
+    let mut finite = true;
+    for first in range_stepped(thread(), last + 1, 4 * threads) {
+        let mut loaded = Sequence::<Quad>::new();
+        #[unroll]
+        for i in 0..4usize {
+            loaded.push(k.logits.get(row, min(first + i * threads, last)));
+        }
+        #[unroll]
+        for i in 0..16usize {
+            let (logit, token) = (
+                loaded[i / 4].extract(i % 4),
+                (first + i / 4 * threads) * 4 + i % 4,
+            );
+            let key = select(token < k.width, sort_key(logit), 0u32);
+            finite &= token >= k.width || is_finite_bits(u32::reinterpret(logit));
+            index = select(key > best, token as u32, index);
+            best = max(best, key);
+        }
+    }
+    if !finite {
+        // Logits of the last row alone are that row's.
+        let faulty = row + k.step.words[0] as usize - k.step.rows();
+        k.step.fault(faulty);
+    }
+    let winner = cube_max(best, plane, threads);
+    let first = !cube_max(select(best == winner, !index, 0u32), plane, threads);
+    if thread() == 0 {
+        k.step.outcome[k.picks + row] = first;
+    }
+}
