@@ -251,8 +251,12 @@ impl Backend for Cpu {
         const PANEL_BYTES: usize = PANEL * COLUMNS * size_of::<f32>();
         let bytes = (self.memory() / 4).min(1 << 30) as usize;
         let (set, panels) = (self.set, bytes.div_ceil(PANEL_BYTES));
-        let matrix = vec![1.0; panels * PANEL * COLUMNS];
-        let weights = Weights::from_floats(&matrix, COLUMNS);
+        let region = Region::dense(panels * PANEL_BYTES)?;
+        // SAFETY: nothing else uses the new region, which outlives the slice.
+        let matrix = unsafe { &mut *region.values(0, panels * PANEL * COLUMNS) };
+        // Pages that were never written would all be one page.
+        matrix.fill(1.0);
+        let weights = Weights::from_floats(matrix, COLUMNS);
         let input = Inputs::new(Grid::new(&matrix[..COLUMNS], COLUMNS), None);
         let mut best = Duration::MAX;
         for _ in 0..5 {

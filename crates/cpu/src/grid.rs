@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use crate::simd::{Due, prefetch};
+
 /// Scratch is handed out in cache lines, so that vectors are aligned and threads share no line.
 pub const CACHE_LINE: usize = 64;
 
@@ -65,6 +67,13 @@ impl<'a, T: Pod> Grid<'a, T> {
         self.start = self.start.wrapping_add(columns.start);
         self.width = columns.len();
         self
+    }
+
+    /// Hints that part of a row, which need not exist, will soon be used.
+    #[inline(always)]
+    pub fn prefetch(self, row: usize, columns: Range<usize>) {
+        let start = self.start.wrapping_add(row * self.stride + columns.start);
+        prefetch(Due::Soon, start.cast(), columns.len() * size_of::<T>());
     }
 
     /// One of `parts` equal runs of columns.

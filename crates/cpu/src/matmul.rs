@@ -21,7 +21,7 @@ pub use quantised::widen_e2m1;
 pub use tiles::multiply_floats;
 
 use crate::grid::Space;
-use crate::simd::{InstructionSet, LANES};
+use crate::simd::{Due, InstructionSet, LANES, prefetch};
 
 /// Rows of weights that are multiplied together.
 pub const PANEL: usize = 2 * LANES;
@@ -74,6 +74,23 @@ impl<'a> Weights<'a> {
     }
 }
 
+/// How many bytes ahead of their use weights are asked for, first from memory and then into the
+/// nearest cache. The processor's own prefetching stops at the end of each page.
+#[derive(Clone, Copy)]
+struct Ahead {
+    far: usize,
+    near: usize,
+}
+
+impl Ahead {
+    /// Asks for what lies ahead of `bytes` from `start` on.
+    #[inline(always)]
+    fn of(self, start: *const u8, bytes: usize) {
+        prefetch(Due::Soon, start.wrapping_add(self.far), bytes);
+        prefetch(Due::Now, start.wrapping_add(self.near), bytes);
+    }
+}
+
 /// Whether a format's weights are small integers, which can multiply rounded activations.
 pub fn is_quantised(format: Format) -> bool {
     format.block_weights() > 1
@@ -107,7 +124,7 @@ impl<'a> Multiplier<'a> {
             inputs.are_quantised(),
             self.phase,
         ) {
-            (true, true, Phase::Decode) => dots::quantised(set, weights, rows, inputs, sink),
+            (true, true, Phase::Decode) => dots::quantised(set, weights, rows, inputs, panel, sink),
             (true, true, Phase::Prompt) => {
                 let panel = panel::pack_codes(set, weights, rows, panel);
                 tiles::codes(set, quantised::scheme(weights.format), panel, inputs, sink);

@@ -14,8 +14,19 @@ mod x86;
 pub use fearless_simd::prelude::*;
 pub use fearless_simd::{f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, u32x16};
 
+use crate::grid::CACHE_LINE;
+
 /// 32-bit values in a vector.
 pub const LANES: usize = 16;
+
+/// Some bits of a byte, and where they go in an otherwise empty one.
+#[derive(Clone, Copy)]
+pub struct Field {
+    /// For each lane. The two lanes of a pair agree.
+    pub from: [u32; LANES],
+    pub bits: u32,
+    pub to: u32,
+}
 
 pub trait Isa: Simd {
     /// A product keeps this many vectors of sums in registers for each of [`Isa::TILE_TOKENS`].
@@ -47,6 +58,13 @@ pub trait Isa: Simd {
 
     fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self>;
 
+    /// Takes `field` out of each byte.
+    #[inline(always)]
+    fn extract(self, bytes: u8x64<Self>, field: Field) -> u8x64<Self> {
+        let shifted = bytes.bitcast::<u32x16<Self>>() >> u32x16::load_array(self, field.from);
+        (shifted << field.to).to_bytes() & (((1 << field.bits) - 1) << field.to)
+    }
+
     /// Looks up the low byte of each index.
     #[inline(always)]
     fn look_up(self, table: &[u16; 256], indices: u16x32<Self>) -> u16x32<Self> {
@@ -56,11 +74,35 @@ pub trait Isa: Simd {
         }
         values.simd_into(self)
     }
-
-    /// Hints that `address`, which need not be valid, will soon be read.
-    #[inline(always)]
-    fn prefetch(self, _address: *const u8) {}
 }
+
+/// How soon prefetched bytes will be used.
+#[derive(Clone, Copy)]
+pub enum Due {
+    /// They belong in the nearest cache, which can wait on few lines at once.
+    Now,
+    Soon,
+}
+
+/// Hints that `bytes` from `start` on, which need not be valid, will be used.
+#[inline(always)]
+#[cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    expect(unused_variables)
+)]
+pub fn prefetch(due: Due, start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        let address = start.wrapping_add(line * CACHE_LINE);
+        #[cfg(target_arch = "x86_64")]
+        x86::prefetch(due, address);
+        #[cfg(target_arch = "aarch64")]
+        neon::prefetch(due, address);
+    }
+}
+
+/// Keeps vectors on the stack from straddling cache lines.
+#[repr(align(64))]
+pub struct Aligned<T>(pub T);
 
 /// Proof that this machine has an instruction set.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +114,7 @@ pub enum Token {
     /// Made only where there are dot-product instructions too.
     #[cfg(target_arch = "aarch64")]
     Neon(fearless_simd::Neon),
-    Portable(fearless_simd::Fallback),
+    Portable(portable::Baseline),
 }
 
 /// An instruction set that this machine has.
@@ -87,7 +129,7 @@ impl InstructionSet {
         tokens.extend(x86::detect());
         #[cfg(target_arch = "aarch64")]
         tokens.extend(neon::detect());
-        tokens.extend([Token::Portable(fearless_simd::Fallback::new())]);
+        tokens.extend([portable::token()]);
         tokens.into_iter().map(Self).collect()
     }
 
@@ -151,29 +193,32 @@ pub fn store<I: Isa, V: SimdBase<I>>(vector: V, values: &mut [V::Element]) {
 }
 
 /// Transposes a square of [`LANES`] rows. Each side is given with the distance between its rows.
-#[inline(never)]
+#[inline(always)]
 pub fn transpose<I: Isa>(s: I, source: (&[u32], usize), target: (&mut [u32], usize)) {
-    vectorized!(@on s, {
-        // In squares of the machine's own width, which stay in its registers.
-        let side = I::u32s::LEN;
-        for square in 0..(LANES / side).pow(2) {
-            let (top, left) = (square / (LANES / side) * side, square % (LANES / side) * side);
-            let mut rows = [I::u32s::splat(s, 0); LANES];
-            for (index, row) in rows[..side].iter_mut().enumerate() {
-                *row = load(s, &source.0[(top + index) * source.1 + left..]);
-            }
-            for _ in 0..side.ilog2() {
-                let before = rows;
-                for index in 0..side / 2 {
-                    let pair = before[index].interleave(before[index + side / 2]);
-                    (rows[2 * index], rows[2 * index + 1]) = pair;
-                }
-            }
-            for (index, &row) in rows[..side].iter().enumerate() {
-                store(row, &mut target.0[(left + index) * target.1 + top..]);
+    // In squares of the machine's own width, which stay in its registers.
+    let side = I::u32s::LEN;
+    let source_values = &source.0[..(LANES - 1) * source.1 + LANES];
+    let target_values = &mut target.0[..(LANES - 1) * target.1 + LANES];
+    for square in 0..(LANES / side).pow(2) {
+        let (top, left) = (
+            square / (LANES / side) * side,
+            square % (LANES / side) * side,
+        );
+        let mut rows = [I::u32s::splat(s, 0); LANES];
+        for (index, row) in rows[..side].iter_mut().enumerate() {
+            *row = load(s, &source_values[(top + index) * source.1 + left..]);
+        }
+        for _ in 0..side.ilog2() {
+            let before = rows;
+            for index in 0..side / 2 {
+                let pair = before[index].interleave(before[index + side / 2]);
+                (rows[2 * index], rows[2 * index + 1]) = pair;
             }
         }
-    });
+        for (index, &row) in rows[..side].iter().enumerate() {
+            store(row, &mut target_values[(left + index) * target.1 + top..]);
+        }
+    }
 }
 
 /// `e^x` to about one unit in the last place: zero below -87, and level above 88. Callers look

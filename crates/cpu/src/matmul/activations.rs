@@ -40,13 +40,13 @@ fn partners<I: Isa, V: SimdBase<I, ByteVector = u8x64<I>>>(s: I, lanes: V) -> V 
 
 #[inline(always)]
 fn quantise_run<I: Isa>(s: I, values: &[f32], run: &mut Run) {
-    let mut turned = [[0; LANES]; GROUP];
+    let Aligned(turned) = &mut Aligned([[0; LANES]; GROUP]);
     let target = (turned.as_flattened_mut(), LANES);
     transpose(s, (cast_slice(values), GROUP), target);
 
     // Magnitudes order as their bits do, and there a NaN is largest instead of ignored.
     let mut peak = u32x16::splat(s, 0);
-    for bits in &turned {
+    for bits in &*turned {
         peak = peak.max(load::<I, u32x16<I>>(s, bits) & (u32::MAX >> 1));
     }
     let peak = f32x16::from_bits(peak.max(partners(s, peak)));

@@ -6,13 +6,14 @@ use rorqual_ops::{FP8_TILE, MAX_DECODE_ROWS, WIDTH_UNIT};
 
 use super::floats::{Floats, tile, with_floats};
 use super::quantised::{Quantised, Unpacked, unpack, with_quantised};
-use super::{Inputs, Line, PANEL, RUN, Run, Sink, Weights};
-use crate::grid::CACHE_LINE;
+use super::{Ahead, Inputs, Line, PANEL, RUN, Run, Sink, Weights};
+
 use crate::simd::*;
 
-/// How far ahead weights are asked for: the bytes that arrive during one trip to memory. The
-/// processor's own prefetching stops at the end of each page.
-const AHEAD: usize = 2048;
+const AHEAD: Ahead = Ahead {
+    far: 8192,
+    near: 1024,
+};
 
 /// Tokens that share each widened float.
 const FLOAT_TOKENS: usize = 4;
@@ -26,48 +27,69 @@ fn add_run<I: Isa, F: Quantised>(
 ) -> f32x16<I> {
     let totals = &input.totals[0];
     let mut dots = i32x16::splat(s, 0);
-    if !F::SCHEME.affine && I::CODE_BIAS != 0 {
+    if !F::SCHEME.is_affine() && I::CODE_BIAS != 0 {
         dots = load(s, &totals.unbias);
     }
     for (&codes, inputs) in run.codes.iter().zip(&input.codes) {
         let inputs = load::<I, u32x16<I>>(s, inputs).to_bytes();
-        dots = match F::SCHEME.affine {
+        dots = match F::SCHEME.is_affine() {
             true => s.dot_small(dots, codes, inputs),
             false => s.dot_signed(dots, codes, inputs),
         };
     }
     let scales = run.scales * load::<I, f32x16<I>>(s, &input.scales);
     let sum = dots.to_float::<f32x16<I>>().mul_add(scales, sum);
-    match F::SCHEME.affine {
+    match F::SCHEME.is_affine() {
         true => (-run.minimums).mul_add(load::<I, f32x16<I>>(s, &totals.sums), sum),
         false => sum,
     }
 }
 
+/// Leaves a vector of partial sums for each row and token, the tokens of a row together.
 #[inline(always)]
 fn quantised_rows<I: Isa, F: Quantised>(
     s: I,
     weights: Weights,
     rows: Range<usize>,
     inputs: &[&[Run]],
-    lines: &mut [Line],
+    partials: &mut [[f32; LANES]],
 ) {
-    let zero = f32x16::splat(s, 0.0);
-    let mut sums = [zero; MAX_DECODE_ROWS];
-    for (lane, row) in rows.enumerate() {
+    for (row, sums) in rows.zip(partials.chunks_mut(inputs.len())) {
         // The first token's sum stays in registers, since it is usually the only one.
-        let mut first = zero;
+        let mut first = f32x16::splat(s, 0.0);
         for (index, input) in inputs[0].iter().enumerate() {
             let run = unpack::<I, F>(s, &weights, (row, index), AHEAD);
             first = add_run::<I, F>(s, first, &run, input);
-            for (sum, input) in sums.iter_mut().zip(&inputs[1..]) {
-                *sum = add_run::<I, F>(s, *sum, &run, &input[index]);
+            for (sum, input) in sums[1..].iter_mut().zip(&inputs[1..]) {
+                let before = if index == 0 {
+                    f32x16::splat(s, 0.0)
+                } else {
+                    load(s, sum)
+                };
+                store(add_run::<I, F>(s, before, &run, &input[index]), sum);
             }
         }
-        lines[0][lane] = first.reduce_sum();
-        for (sum, line) in sums.iter_mut().zip(&mut lines[1..]) {
-            line[lane] = std::mem::replace(sum, zero).reduce_sum();
+        store(first, &mut sums[0]);
+    }
+}
+
+/// Sums every `step`th vector of `partials`. Done together, that takes far fewer shuffles.
+#[inline(always)]
+fn total<I: Isa>(s: I, partials: &[[f32; LANES]], step: usize, line: &mut Line) {
+    for at in [0, LANES] {
+        let mut sums = [f32x16::splat(s, 0.0); LANES];
+        for (lane, sum) in sums.iter_mut().enumerate() {
+            *sum = load(s, &partials[(at + lane) * step]);
         }
+        for round in 1..=LANES.ilog2() {
+            for pair in 0..LANES / 2 {
+                if pair < LANES >> round {
+                    let (even, odd) = sums[2 * pair].deinterleave(sums[2 * pair + 1]);
+                    sums[pair] = even + odd;
+                }
+            }
+        }
+        store(sums[0], &mut line[at..]);
     }
 }
 
@@ -76,20 +98,26 @@ pub fn quantised(
     weights: &Weights,
     rows: Range<usize>,
     inputs: &Inputs,
+    room: &mut [Line],
     sink: &mut Sink,
 ) {
-    let mut lines = [[0.0; PANEL]; MAX_DECODE_ROWS];
+    let partials = &mut room.as_flattened_mut().as_chunks_mut().0[..PANEL * MAX_DECODE_ROWS];
+    let Aligned(line) = &mut Aligned([[0.0; PANEL]]);
     let mut runs: [&[Run]; MAX_DECODE_ROWS] = Default::default();
     for first in (0..inputs.count()).step_by(MAX_DECODE_ROWS) {
         let count = MAX_DECODE_ROWS.min(inputs.count() - first);
         for (token, runs) in runs[..count].iter_mut().enumerate() {
             *runs = &inputs.runs(first + token)[..weights.columns.div_ceil(RUN)];
         }
-        let (rows, runs, out) = (rows.clone(), &runs[..count], &mut lines[..count]);
+        let (rows, runs, out) = (rows.clone(), &runs[..count], &mut *partials);
         with_quantised!(weights.format, F => {
             vectorized!(set, |s| quantised_rows::<_, F>(s, *weights, rows, runs, out));
         });
-        sink(first, &lines[..count]);
+        for token in 0..count {
+            let (partials, out) = (&partials[token..], &mut line[0]);
+            vectorized!(set, |s| total(s, partials, count, out));
+            sink(first + token, line);
+        }
     }
 }
 
@@ -106,9 +134,7 @@ fn float_rows<I: Isa, F: Floats, const TOKENS: usize>(
         for index in 0..weights.columns.div_ceil(FP8_TILE) {
             let (bytes, scale) = tile::<F>(&weights, row, index);
             for (unit, bytes) in bytes.chunks_exact(F::UNIT_BYTES).enumerate() {
-                for line in 0..F::UNIT_BYTES.div_ceil(CACHE_LINE) {
-                    s.prefetch(bytes.as_ptr().wrapping_add(AHEAD + line * CACHE_LINE));
-                }
+                AHEAD.of(bytes.as_ptr(), F::UNIT_BYTES);
                 let [low, high] = F::widen(s, bytes, scale);
                 for (sums, input) in sums.iter_mut().zip(inputs) {
                     let input = &input[index * FP8_TILE + unit * WIDTH_UNIT..][..WIDTH_UNIT];

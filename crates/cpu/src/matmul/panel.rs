@@ -6,10 +6,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use rorqual_ops::FP8_TILE;
 
-use super::floats::{Floats, tile, widen_all, with_floats};
+use super::floats::{tile, widen_all, with_floats};
 use super::quantised::{Quantised, Scheme, scheme, unpack, with_quantised};
-use super::{GROUP, Line, PANEL, RUN, Weights};
-use crate::grid::{CACHE_LINE, nth};
+use super::{Ahead, GROUP, Line, PANEL, RUN, Weights};
+use crate::grid::nth;
 use crate::simd::*;
 
 /// [`RUN`] columns of a panel of quantised weights, group by group.
@@ -22,59 +22,65 @@ pub struct CodedRun {
     pub minimums: [Line; LANES],
 }
 
-/// Values on their way to being transposed.
-#[repr(align(64))]
-struct Staged<T>(T);
+/// One run of half a panel, before it is transposed: the codes, the scales and the minimums.
+type Staged = [[[u32; LANES]; LANES]; 6];
+
+/// The same place in the next half of a panel, and the next `step` along the row.
+#[inline(always)]
+fn ahead(weights: &Weights, step: usize) -> Ahead {
+    Ahead {
+        far: LANES * weights.row_bytes,
+        near: step,
+    }
+}
 
 /// The rows that fill one vector of a panel.
 #[inline(always)]
-fn half_of(rows: &Range<usize>, half: usize) -> impl Iterator<Item = (usize, usize)> {
+fn half_of(rows: &Range<usize>, half: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
     let (first, last) = (rows.start + half * LANES, rows.end - 1);
     (0..LANES).map(move |lane| (lane, last.min(first + lane)))
 }
 
-/// Fills one half of the lanes of `panel`, whose first run is the rows' run `first`.
 #[inline(always)]
-fn pack_half<I: Isa, F: Quantised>(
+fn stage<I: Isa, F: Quantised>(
     s: I,
     weights: Weights,
-    (rows, half): (Range<usize>, usize),
-    first: usize,
-    panel: &mut [CodedRun],
+    rows: impl Iterator<Item = (usize, usize)>,
+    run: usize,
+    [codes @ .., scales, minimums]: &mut Staged,
 ) {
-    let Staged([codes @ .., scales, minimums]) = &mut Staged([[0u32; LANES * LANES]; 6]);
-    for (index, coded) in panel.iter_mut().enumerate() {
-        for (lane, row) in half_of(&rows, half) {
-            let run = unpack::<I, F>(s, &weights, (row, first + index), LANES * weights.row_bytes);
-            for (staged, codes) in codes.iter_mut().zip(run.codes) {
-                store(codes.bitcast::<u32x16<I>>(), &mut staged[lane * LANES..]);
-            }
-            store(run.scales.to_bits(), &mut scales[lane * LANES..]);
-            if F::SCHEME.affine {
-                store(run.minimums.to_bits(), &mut minimums[lane * LANES..]);
-            }
+    for (lane, row) in rows {
+        let run = unpack::<I, F>(s, &weights, (row, run), ahead(&weights, F::RUN_BYTES));
+        for (staged, codes) in codes.iter_mut().zip(run.codes) {
+            store(codes.bitcast::<u32x16<I>>(), &mut staged[lane]);
         }
-        for (four, staged) in codes.iter().enumerate() {
-            let target = &mut cast_slice_mut(&mut coded.codes)[four * PANEL + half * LANES..];
-            transpose(s, (staged, LANES), (target, 4 * PANEL));
-        }
-        turn(s, (scales, LANES), &mut coded.scales, half);
-        if F::SCHEME.affine {
-            turn(s, (minimums, LANES), &mut coded.minimums, half);
+        store(run.scales.to_bits(), &mut scales[lane]);
+        if F::SCHEME.is_affine() {
+            store(run.minimums.to_bits(), &mut minimums[lane]);
         }
     }
 }
 
-/// Transposes a square into one half of the first lines of `panel`.
 #[inline(always)]
-fn turn<I: Isa>(s: I, square: (&[u32], usize), panel: &mut [Line], half: usize) {
-    transpose(
-        s,
-        square,
-        (&mut cast_slice_mut(panel)[half * LANES..], PANEL),
-    );
+fn turn_staged<I: Isa>(s: I, staged: &[[[u32; LANES]; LANES]], coded: &mut CodedRun, half: usize) {
+    for (plane, square) in staged.iter().enumerate() {
+        let (target, stride) = match plane {
+            0..4 => (
+                &mut cast_slice_mut(&mut coded.codes)[plane * PANEL..],
+                4 * PANEL,
+            ),
+            4 => (cast_slice_mut(&mut coded.scales), PANEL),
+            _ => (cast_slice_mut(&mut coded.minimums), PANEL),
+        };
+        transpose(
+            s,
+            (square.as_flattened(), LANES),
+            (&mut target[half * LANES..], stride),
+        );
+    }
 }
 
+/// Fills `panel` from the rows' run `first` on.
 fn pack_runs(
     set: InstructionSet,
     weights: &Weights,
@@ -82,11 +88,17 @@ fn pack_runs(
     first: usize,
     panel: &mut [CodedRun],
 ) {
+    let Aligned(staged) = &mut Aligned(Staged::default());
+    let planes = staged.len() - usize::from(!scheme(weights.format).is_affine());
     for half in 0..PANEL / LANES {
-        let (part, panel) = ((rows.clone(), half), &mut *panel);
-        with_quantised!(weights.format, F => {
-            vectorized!(set, |s| pack_half::<_, F>(s, *weights, part, first, panel));
-        });
+        for (run, coded) in (first..).zip(&mut *panel) {
+            let (rows, room) = (half_of(rows, half), &mut *staged);
+            with_quantised!(weights.format, F => {
+                vectorized!(set, |s| stage::<_, F>(s, *weights, rows, run, room));
+            });
+            let staged = &staged[..planes];
+            vectorized!(set, |s| turn_staged(s, staged, coded, half));
+        }
     }
 }
 
@@ -104,7 +116,7 @@ pub(super) fn pack_codes<'a>(
 
 #[inline(always)]
 fn widen_run<I: Isa>(s: I, scheme: Scheme, coded: &CodedRun, panel: &mut [Line]) {
-    let bias = if scheme.affine { 0 } else { I::CODE_BIAS };
+    let bias = if scheme.is_affine() { 0 } else { I::CODE_BIAS };
     for (column, line) in panel.iter_mut().enumerate() {
         let (group, four, byte) = (column / GROUP, column % GROUP / 4, column as u32 % 4);
         for at in [0, LANES] {
@@ -137,33 +149,15 @@ pub(super) fn pack_widened<'a>(
     panel
 }
 
-#[inline(always)]
-fn pack_float_rows<I: Isa, F: Floats>(
-    s: I,
-    weights: Weights,
-    rows: Range<usize>,
-    panel: &mut [Line],
-) {
-    let Staged(staged) = &mut Staged([[0f32; FP8_TILE]; LANES]);
-    for half in 0..PANEL / LANES {
-        for (index, lines) in panel.chunks_mut(FP8_TILE).enumerate() {
-            for (lane, row) in half_of(&rows, half) {
-                let (bytes, scale) = tile::<F>(&weights, row, index);
-                for line in bytes.chunks(CACHE_LINE) {
-                    s.prefetch(line.as_ptr().wrapping_add(LANES * weights.row_bytes));
-                }
-                widen_all::<I, F>(s, bytes, scale, &mut staged[lane]);
-            }
-            for (square, lines) in lines.chunks_mut(LANES).enumerate() {
-                turn(
-                    s,
-                    (&cast_slice(staged)[square * LANES..], FP8_TILE),
-                    lines,
-                    half,
-                );
-            }
+/// Transposes [`LANES`] rows, `stride` apart, into one half of the lanes of `panel`.
+fn turn_rows(set: InstructionSet, rows: &[f32], stride: usize, panel: &mut [Line], half: usize) {
+    vectorized!(set, |s| {
+        for (square, lines) in panel.chunks_mut(LANES).enumerate() {
+            let source = &cast_slice(rows)[square * LANES..];
+            let target = &mut cast_slice_mut(lines)[half * LANES..];
+            transpose(s, (source, stride), (target, PANEL));
         }
-    }
+    });
 }
 
 pub(super) fn pack_floats<'a>(
@@ -173,25 +167,32 @@ pub(super) fn pack_floats<'a>(
     room: &'a mut [Line],
 ) -> &'a [Line] {
     let panel = &mut room[..weights.columns];
-    with_floats!(weights.format, F => {
-        let panel = &mut *panel;
-        vectorized!(set, |s| pack_float_rows::<_, F>(s, *weights, rows, panel));
-    });
+    let Aligned(staged) = &mut Aligned([[0f32; FP8_TILE]; LANES]);
+    for half in 0..PANEL / LANES {
+        for (index, lines) in panel.chunks_mut(FP8_TILE).enumerate() {
+            let (rows, room) = (half_of(&rows, half), &mut *staged);
+            with_floats!(weights.format, F => vectorized!(set, |s| {
+                for (lane, row) in rows {
+                    let (bytes, scale) = tile::<F>(weights, row, index);
+                    ahead(weights, bytes.len()).of(bytes.as_ptr(), bytes.len());
+                    widen_all::<_, F>(s, bytes, scale, &mut room[lane]);
+                }
+            }));
+            turn_rows(set, staged.as_flattened(), FP8_TILE, lines, half);
+        }
+    }
     panel
 }
 
 /// Turns rows of `width` into panels, one after another. There is a multiple of [`LANES`] of them.
-#[inline(always)]
-pub fn pack_rows<I: Isa>(s: I, rows: &[f32], width: usize, panels: &mut [Line]) {
+pub fn pack_rows(set: InstructionSet, rows: &[f32], width: usize, panels: &mut [Line]) {
     for (half, rows) in rows.chunks_exact(LANES * width).enumerate() {
-        let panel = &mut panels[nth(half / 2, width)];
-        for (square, lines) in panel.chunks_mut(LANES).enumerate() {
-            turn(
-                s,
-                (&cast_slice(rows)[square * LANES..], width),
-                lines,
-                half % 2,
-            );
-        }
+        turn_rows(
+            set,
+            rows,
+            width,
+            &mut panels[nth(half / 2, width)],
+            half % 2,
+        );
     }
 }

@@ -1,12 +1,12 @@
 //! Each quantised format's unpacking, which decode and prompts share.
 
-use fearless_simd::{u64x2, u64x8};
+use fearless_simd::{u16x8, u32x8, u64x2, u64x8};
 use rorqual_ops::Format;
 use rorqual_ops::decode::IQ2_XXS_GRID;
 use rorqual_ops::rounding::E2M1;
 
-use super::{GROUP, RUN, Weights};
-use crate::grid::CACHE_LINE;
+use super::{Ahead, GROUP, RUN, Weights};
+
 use crate::simd::*;
 
 /// [`RUN`] weights, laid out like a [`super::Run`]. A weight is `code * scale - minimum`.
@@ -16,20 +16,29 @@ pub struct Unpacked<I: Isa> {
     pub minimums: f32x16<I>,
 }
 
+/// What neighbouring groups have in common. A panel's product gains from it.
 #[derive(Clone, Copy)]
-pub struct Scheme {
-    /// Each pair of groups shares its scale and minimum.
-    pub paired: bool,
-    /// Codes are small and there are minimums. Otherwise codes are signed.
-    pub affine: bool,
+pub enum Scheme {
+    /// Signed codes, with a scale for each group.
+    Signed,
+    /// Signed codes, with a scale for each pair of groups.
+    SignedPairs,
+    /// Small codes, with a scale for each pair and a minimum for each group.
+    Affine,
+    /// Small codes, with a scale and a minimum for each pair.
+    AffinePairs,
+}
+
+impl Scheme {
+    #[inline(always)]
+    pub const fn is_affine(self) -> bool {
+        matches!(self, Self::Affine | Self::AffinePairs)
+    }
 }
 
 pub trait Quantised {
     const FORMAT: Format;
-    const SCHEME: Scheme = Scheme {
-        paired: true,
-        affine: false,
-    };
+    const SCHEME: Scheme = Scheme::SignedPairs;
     const RUN_BYTES: usize = Self::FORMAT.row_bytes(RUN);
 
     /// `apart` holds the scales of a format that stores them apart.
@@ -67,26 +76,24 @@ fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
 
 /// Unpacks one run of a row, and asks for the bytes that lie `ahead` of it.
 #[inline(always)]
-pub fn unpack<I: Isa, F: Quantised>(
+pub(super) fn unpack<I: Isa, F: Quantised>(
     s: I,
     weights: &Weights,
     (row, run): (usize, usize),
-    ahead: usize,
+    ahead: Ahead,
 ) -> Unpacked<I> {
     let mut bytes = &weights.values[row * weights.row_bytes + run * F::RUN_BYTES..];
-    for line in 0..F::RUN_BYTES.div_ceil(CACHE_LINE) {
-        s.prefetch(bytes.as_ptr().wrapping_add(ahead + line * CACHE_LINE));
-    }
+    ahead.of(bytes.as_ptr(), F::RUN_BYTES);
     // A row of small blocks may end within a run. The rest is then read from the next row, or
     // from padding, and given a scale of zero.
-    let ragged = F::FORMAT.block_weights() < RUN;
+    let ragged = const { F::FORMAT.block_weights() < RUN };
     let spare: [u8; Q8_0::RUN_BYTES];
     if ragged && bytes.len() < F::RUN_BYTES {
         spare = padded(bytes);
         bytes = &spare;
     }
     let mut apart = [0; 8];
-    if F::FORMAT.scale_bytes(1, RUN) > 0 {
+    if const { F::FORMAT.scale_bytes(1, RUN) > 0 } {
         let scales = &weights.scales[(row * weights.columns + run * RUN) / 32..];
         apart = scales
             .first_chunk()
@@ -101,14 +108,14 @@ pub fn unpack<I: Isa, F: Quantised>(
     unpacked
 }
 
-/// Signed codes, as the instruction set's dot product wants them.
+/// From signed codes that have [`Isa::CODE_BIAS`] already.
 #[inline(always)]
-fn signed<I: Isa>(s: I, [a, b, c, d]: [u8x64<I>; 4], scales: f32x16<I>) -> Unpacked<I> {
-    let bias = I::CODE_BIAS;
+fn signed<I: Isa>(s: I, codes: [u8x64<I>; 4], scales: f32x16<I>) -> Unpacked<I> {
+    let minimums = f32x16::splat(s, 0.0);
     Unpacked {
-        codes: [a ^ bias, b ^ bias, c ^ bias, d ^ bias],
+        codes,
         scales,
-        minimums: f32x16::splat(s, 0.0),
+        minimums,
     }
 }
 
@@ -150,16 +157,20 @@ fn spread<I: Isa>(s: I, bytes: u8x16<I>, choice: [u32; LANES]) -> u32x16<I> {
         .bitcast()
 }
 
+/// Orders for [`shuffle`] that fill each pair of lanes with its first, or with its second.
+const EVEN_LANES: [u8; 16] = lanes!(|byte| (byte / 8 * 8 + byte % 4) as u8);
+const ODD_LANES: [u8; 16] = lanes!(|byte| EVEN_LANES[byte] + 4);
+
 /// Rearranges every 16 bytes in the same way.
 #[inline(always)]
 fn shuffle<I: Isa>(s: I, bytes: u8x64<I>, order: [u8; 16]) -> u8x64<I> {
     bytes.swizzle_dyn_within_blocks(u8x64::block_splat(order.simd_into(s)))
 }
 
-/// Looks up `indices`, which are below 16.
+/// Looks up `indices`, which are below 16, and adds `bias`.
 #[inline(always)]
-fn translate<I: Isa>(s: I, table: [u8; 16], indices: u8x64<I>) -> u8x64<I> {
-    u8x64::block_splat(table.simd_into(s)).swizzle_dyn_within_blocks(indices)
+fn translate<I: Isa>(s: I, table: [u8; 16], bias: u8, indices: u8x64<I>) -> u8x64<I> {
+    u8x64::block_splat(u8x16::load_array(s, table) + bias).swizzle_dyn_within_blocks(indices)
 }
 
 #[inline(always)]
@@ -196,11 +207,11 @@ impl Quantised for Q8_0 {
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
         let mut codes = [u8x64::splat(s, 0); 4];
-        let mut scales = fearless_simd::u16x8::splat(s, 0);
+        let mut scales = u16x8::splat(s, 0);
         for (pair, codes) in codes.iter_mut().enumerate() {
             let blocks = &bytes[68 * pair..];
             let first: u8x32<I> = load(s, &blocks[2..]);
-            *codes = first.combine(load::<I, u8x32<I>>(s, &blocks[36..]));
+            *codes = first.combine(load::<I, u8x32<I>>(s, &blocks[36..])) ^ I::CODE_BIAS;
             scales[2 * pair] = u16_at(blocks, 0);
             scales[2 * pair + 1] = u16_at(blocks, 34);
         }
@@ -216,7 +227,7 @@ const DOUBLED_E2M1: [u8; 16] = lanes!(|code| (2.0 * E2M1[code]) as i8 as u8);
 #[inline(always)]
 fn e2m1<I: Isa>(s: I, mut codes: [u8x64<I>; 4], exponents: u64) -> Unpacked<I> {
     for codes in &mut codes {
-        *codes = translate(s, DOUBLED_E2M1, *codes & 15);
+        *codes = translate(s, DOUBLED_E2M1, I::CODE_BIAS, *codes & 15);
     }
     // The least scale, 2^-127, becomes zero. The code for NaN becomes infinity.
     let exponents = u64x2::splat(s, exponents).to_bytes();
@@ -229,7 +240,7 @@ fn e2m1<I: Isa>(s: I, mut codes: [u8x64<I>; 4], exponents: u64) -> Unpacked<I> {
 pub fn widen_e2m1<I: Isa>(s: I, bytes: &[u8], scale: f32, out: &mut [f32]) {
     let bytes = spread(s, load(s, bytes), lanes!(|lane| lane as u32)).to_bytes();
     for (nibbles, at) in [(bytes, 0), (lowered(bytes), LANES)] {
-        let doubled: i32x16<I> = translate(s, DOUBLED_E2M1, nibbles & 15).bitcast();
+        let doubled: i32x16<I> = translate(s, DOUBLED_E2M1, 0, nibbles & 15).bitcast();
         store(
             (doubled >> 24).to_float::<f32x16<I>>() * 0.5 * scale,
             &mut out[at..],
@@ -282,17 +293,19 @@ impl Quantised for Fp4 {
 }
 
 /// The layout of Q2_K's codes and of Q6_K's high bits: each 32 bytes hold 128 columns, the first
-/// 32 in their lowest two bits.
+/// 32 in their lowest two bits. The bits are moved up by `to`.
 #[inline(always)]
-fn two_bit_fields<I: Isa>(s: I, bytes: &[u8]) -> [u8x64<I>; 4] {
+fn two_bit_fields<I: Isa>(s: I, bytes: &[u8], to: u32) -> [u8x64<I>; 4] {
     const SOURCES: [u32; LANES] =
         lanes!(|g| 0x0302_0100 + 0x1010_1010 * (g / 8 * 2 + g % 2) as u32);
-    let shifts = u32x16::load_array(s, lanes!(|g| g as u32 % 8 / 2 * 2));
+    let from = lanes!(|g| g as u32 % 8 / 2 * 2);
     let mut fields: [u8x64<I>; 4] = [load(s, bytes); 4];
     for (four, field) in fields.iter_mut().enumerate() {
         let sources = u32x16::load_array(s, SOURCES) + 0x0404_0404 * four as u32;
-        let picked: u32x16<I> = field.swizzle_dyn(sources.to_bytes()).bitcast();
-        *field = (picked >> shifts).to_bytes() & 3;
+        *field = s.extract(
+            field.swizzle_dyn(sources.to_bytes()),
+            Field { from, bits: 2, to },
+        );
     }
     fields
 }
@@ -301,17 +314,20 @@ pub struct Q2K;
 
 impl Quantised for Q2K {
     const FORMAT: Format = Format::Q2K;
-    const SCHEME: Scheme = Scheme {
-        paired: false,
-        affine: true,
-    };
+    const SCHEME: Scheme = Scheme::Affine;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
         let factors = spread(s, load(s, bytes), lanes!(|lane| lane as u32));
+        // A code times its group's factor still fits a byte, which leaves one scale for all.
+        let mut codes = two_bit_fields(s, &bytes[16..], 0);
+        for codes in &mut codes {
+            *codes =
+                (codes.bitcast::<u16x32<I>>() * (factors.bitcast::<u16x32<I>>() & 15)).to_bytes();
+        }
         Unpacked {
-            codes: two_bit_fields(s, &bytes[16..]),
-            scales: floats(factors & 15) * f16_at(s, bytes, 80),
+            codes,
+            scales: f16_at(s, bytes, 80),
             minimums: floats(factors >> 28) * f16_at(s, bytes, 82),
         }
     }
@@ -321,17 +337,26 @@ pub struct Q4K;
 
 impl Quantised for Q4K {
     const FORMAT: Format = Format::Q4K;
-    const SCHEME: Scheme = Scheme {
-        paired: true,
-        affine: true,
-    };
+    const SCHEME: Scheme = Scheme::AffinePairs;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
         // Of each 32 bytes, the low nibbles are two groups and the high nibbles the next two.
         let (early, late) = deal_two(load(s, &bytes[16..]), load(s, &bytes[80..]));
         let (early, late): (u64x8<I>, u64x8<I>) = (early.bitcast(), late.bitcast());
-        let ((a, b), (c, d)) = (early.interleave(early >> 4), late.interleave(late >> 4));
+        let ((a, b), (c, d)) = (early.interleave(early), late.interleave(late));
+        let mut codes = [a.to_bytes(), b.to_bytes(), c.to_bytes(), d.to_bytes()];
+        let from = lanes!(|group| group as u32 % 4 / 2 * 4);
+        for codes in &mut codes {
+            *codes = s.extract(
+                *codes,
+                Field {
+                    from,
+                    bits: 4,
+                    to: 0,
+                },
+            );
+        }
 
         // Four factors of six bits, whose spare bits top up the four nibbles of the next four.
         let eight = |whole: u32, nibbles: u32| {
@@ -339,18 +364,19 @@ impl Quantised for Q4K {
             u64::from(whole & 0x3f3f_3f3f) | u64::from(later) << 32
         };
         let nibbles = u32_at(bytes, 12);
-        let scales = u64x2::splat(s, eight(u32_at(bytes, 4), nibbles)).to_bytes();
-        let minimums = u64x2::splat(s, eight(u32_at(bytes, 8), nibbles >> 4)).to_bytes();
-        let pairs = lanes!(|lane| lane as u32 / 2);
+        let factors = [
+            eight(u32_at(bytes, 4), nibbles),
+            eight(u32_at(bytes, 8), nibbles >> 4),
+        ];
+        // Each pair of lanes works out its scale and its minimum side by side.
+        let factors = u64x2::load_array(s, factors).to_bytes();
+        let factors = spread(s, factors, lanes!(|lane| (lane % 2 * 8 + lane / 2) as u32));
+        let units = s.widen_f16(u32x8::splat(s, u32_at(bytes, 0)).bitcast());
+        let both = (floats(factors >> 24) * units).to_bytes();
         Unpacked {
-            codes: [
-                a.to_bytes() & 15,
-                b.to_bytes() & 15,
-                c.to_bytes() & 15,
-                d.to_bytes() & 15,
-            ],
-            scales: floats(spread(s, scales, pairs) >> 24) * f16_at(s, bytes, 0),
-            minimums: floats(spread(s, minimums, pairs) >> 24) * f16_at(s, bytes, 2),
+            codes,
+            scales: shuffle(s, both, EVEN_LANES).bitcast(),
+            minimums: shuffle(s, both, ODD_LANES).bitcast(),
         }
     }
 }
@@ -359,17 +385,14 @@ pub struct Q6K;
 
 impl Quantised for Q6K {
     const FORMAT: Format = Format::Q6K;
-    const SCHEME: Scheme = Scheme {
-        paired: false,
-        affine: false,
-    };
+    const SCHEME: Scheme = Scheme::Signed;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: [u8; 8]) -> Unpacked<I> {
         let (early, late): (u8x64<I>, u8x64<I>) = (load(s, bytes), load(s, &bytes[64..]));
         let mut codes = deal([early, lowered(early), late, lowered(late)]);
-        for (codes, high) in codes.iter_mut().zip(two_bit_fields(s, &bytes[128..])) {
-            *codes = (*codes & 15 | (high.bitcast::<u32x16<I>>() << 4).to_bytes()) - 32;
+        for (codes, high) in codes.iter_mut().zip(two_bit_fields(s, &bytes[128..], 4)) {
+            *codes = (*codes & 15 | high) + I::CODE_BIAS.wrapping_sub(32);
         }
         let factors = spread(s, load(s, &bytes[192..]), lanes!(|lane| lane as u32));
         let factors: f32x16<I> = (factors.cast_signed() >> 24).to_float();
@@ -409,11 +432,7 @@ impl Quantised for Iq2Xxs {
             blocks,
             lanes!(|byte| (byte / 8 * 8 + byte % 8 / 2) as u8),
         );
-        let extras = shuffle(
-            s,
-            blocks,
-            lanes!(|byte| (byte / 8 * 8 + 4 + byte % 4) as u8),
-        );
+        let extras = shuffle(s, blocks, ODD_LANES);
         let extras: u32x16<I> = extras.bitcast();
         let entries: u32x16<I> = s.look_up(&COMPACT_GRID, indices.bitcast()).bitcast();
 
@@ -431,7 +450,8 @@ impl Quantised for Iq2Xxs {
             let nibbles = entry | entry << 12;
             for four in 0..2 {
                 let levels = (nibbles >> (2 * four as u32)).to_bytes() & 3;
-                let magnitudes = translate(s, LEVELS, levels);
+                // The bias is half of 256 or nothing, so negating keeps it.
+                let magnitudes = translate(s, LEVELS, I::CODE_BIAS, levels);
                 let bits = u32x16::splat(s, 0x0804_0201 << (4 * four)).to_bytes();
                 let positive = (signs[eight] & bits).simd_eq(0);
                 codes[2 * eight + four] =

@@ -41,7 +41,7 @@ fn each_tile<I: Isa>(
     tokens: usize,
     mut sink: impl FnMut(usize, &[Line]),
 ) {
-    let mut lines = [[0.0; PANEL]; MOST_TOKENS];
+    let Aligned(lines) = &mut Aligned([[0.0; PANEL]; MOST_TOKENS]);
     let mut first = 0;
     while first < tokens {
         let left = tokens - first;
@@ -97,13 +97,14 @@ pub fn floats(set: InstructionSet, panel: &[Line], inputs: &Inputs, sink: &mut S
     vectorized!(set, |s| multiply_floats(s, panel, inputs, sink));
 }
 
-/// `SHARING` groups have one scale, so their dot products are summed as integers.
-struct CodedProduct<'a, const SHARING: usize, const AFFINE: bool> {
+/// `SHARING` groups have one scale, so their dot products are summed as integers. Among
+/// them they have `MINIMUMS` minimums.
+struct CodedProduct<'a, const SHARING: usize, const MINIMUMS: usize> {
     panel: &'a [CodedRun],
     inputs: &'a Inputs<'a>,
 }
 
-impl<const SHARING: usize, const AFFINE: bool> CodedProduct<'_, SHARING, AFFINE> {
+impl<const SHARING: usize, const MINIMUMS: usize> CodedProduct<'_, SHARING, MINIMUMS> {
     /// Adds the groups that share a scale with `group` to `sums`.
     #[inline(always)]
     fn add_groups<I: Isa>(
@@ -113,7 +114,7 @@ impl<const SHARING: usize, const AFFINE: bool> CodedProduct<'_, SHARING, AFFINE>
         sums: &mut Tile<f32x16<I>>,
     ) {
         let mut dots: Tile<_> = [[i32x16::splat(s, 0); _]; _];
-        if !AFFINE && I::CODE_BIAS != 0 {
+        if MINIMUMS == 0 && I::CODE_BIAS != 0 {
             for (dots, input) in dots.iter_mut().zip(inputs) {
                 *dots = [i32x16::splat(s, input.totals[SHARING - 1].unbias[group]); _];
             }
@@ -125,9 +126,9 @@ impl<const SHARING: usize, const AFFINE: bool> CodedProduct<'_, SHARING, AFFINE>
                 for (vector, dot) in dots[..I::TILE_VECTORS].iter_mut().enumerate() {
                     let codes: u32x16<I> =
                         load(s, &coded.codes[group][four][at + vector * LANES..]);
-                    *dot = match AFFINE {
-                        true => s.dot_small(*dot, codes.to_bytes(), input),
-                        false => s.dot_signed(*dot, codes.to_bytes(), input),
+                    *dot = match MINIMUMS {
+                        0 => s.dot_signed(*dot, codes.to_bytes(), input),
+                        _ => s.dot_small(*dot, codes.to_bytes(), input),
                     };
                 }
             }
@@ -138,17 +139,18 @@ impl<const SHARING: usize, const AFFINE: bool> CodedProduct<'_, SHARING, AFFINE>
                 let scales: f32x16<I> = load(s, &coded.scales[group][at..]);
                 let dot: f32x16<I> = dots[token][vector].to_float();
                 *sum = dot.mul_add(scales * input.scales[group], *sum);
-                if AFFINE {
+                for group in group..group + MINIMUMS {
                     let minimums: f32x16<I> = load(s, &coded.minimums[group][at..]);
-                    *sum = (-minimums).mul_add(input.totals[SHARING - 1].sums[group], *sum);
+                    let sums = &input.totals[SHARING - MINIMUMS].sums;
+                    *sum = (-minimums).mul_add(sums[group], *sum);
                 }
             }
         }
     }
 }
 
-impl<I: Isa, const SHARING: usize, const AFFINE: bool> Product<I>
-    for CodedProduct<'_, SHARING, AFFINE>
+impl<I: Isa, const SHARING: usize, const MINIMUMS: usize> Product<I>
+    for CodedProduct<'_, SHARING, MINIMUMS>
 {
     #[inline(always)]
     fn tile(&self, s: I, first: usize, tokens: usize, at: usize) -> Tile<f32x16<I>> {
@@ -183,20 +185,20 @@ pub fn codes(
     inputs: &Inputs,
     sink: &mut Sink,
 ) {
-    fn multiply<const SHARING: usize, const AFFINE: bool>(
+    fn multiply<const SHARING: usize, const MINIMUMS: usize>(
         set: InstructionSet,
         panel: &[CodedRun],
         inputs: &Inputs,
         sink: &mut Sink,
     ) {
-        let product = CodedProduct::<SHARING, AFFINE> { panel, inputs };
+        let product = CodedProduct::<SHARING, MINIMUMS> { panel, inputs };
         vectorized!(set, |s| each_tile(s, product, inputs.count(), sink));
     }
-    let multiply = match (scheme.paired, scheme.affine) {
-        (true, false) => multiply::<2, false>,
-        (true, true) => multiply::<2, true>,
-        (false, false) => multiply::<1, false>,
-        (false, true) => multiply::<1, true>,
+    let multiply = match scheme {
+        Scheme::Signed => multiply::<1, 0>,
+        Scheme::SignedPairs => multiply::<2, 0>,
+        Scheme::Affine => multiply::<2, 2>,
+        Scheme::AffinePairs => multiply::<2, 1>,
     };
     multiply(set, panel, inputs, sink);
 }

@@ -169,19 +169,24 @@ impl Work<'_> {
         threads.share(batches.len() * panels, |tasks, space| {
             let mut multiplier = own(self.networks, self.setting, space);
             for task in tasks {
-                let (batch, columns) = (batches[task / panels], || nth(task % panels, PANEL));
+                let (batch, panel) = (batches[task / panels], task % panels);
+                let columns = move || nth(panel, PANEL);
                 let inputs = inputs.pick(&rows[batch.start..batch.end]);
                 let [gate, up] = [gate, up].map(|matrix| Weights::new(matrix, batch.expert));
                 multiplier.multiply(&gate, columns(), &inputs, &mut |first, gates| {
-                    // SAFETY: these columns of the batch's rows are this task's.
-                    unsafe { copy_lines(gates, hidden, batch.start + first, columns()) }
+                    vectorized!(set, |s| {
+                        // SAFETY: these columns of the batch's rows are this task's.
+                        unsafe { copy_lines(s, gates, hidden, batch.start + first, columns()) }
+                    });
                 });
                 multiplier.multiply(&up, columns(), &inputs, &mut |first, ups| {
-                    for (visit, ups) in (batch.start + first..).zip(ups) {
-                        // SAFETY: as above.
-                        let gates = unsafe { hidden.claim(visit, columns()) };
-                        vectorized!(set, |s| swiglu(s, gates, ups, *limit));
-                    }
+                    vectorized!(set, |s| {
+                        for (visit, line) in (batch.start + first..).zip(ups) {
+                            hidden.view().prefetch(visit + ups.len(), columns());
+                            // SAFETY: as above.
+                            swiglu(s, unsafe { hidden.claim(visit, columns()) }, line, *limit);
+                        }
+                    });
                 });
             }
         });
@@ -213,8 +218,11 @@ impl Work<'_> {
                 let inputs = hidden.rows(batch.start..batch.end);
                 for columns in panels.clone().map(|panel| nth_below(panel, PANEL, width)) {
                     let at = columns.start - ours.start;
-                    multiplier.multiply(&down, columns, &inputs, &mut |first, lines| {
+                    multiplier.multiply(&down, columns.clone(), &inputs, &mut |first, lines| {
                         for (visit, line) in (batch.start + first..).zip(lines) {
+                            if let Some(&next) = rows.get(visit + lines.len()) {
+                                output.view().prefetch(next as usize, columns.clone());
+                            }
                             add_scaled(
                                 &mut sums(rows[visit] as usize)[at..],
                                 visits[visit].weight,

@@ -64,7 +64,7 @@ impl<'a> Keys<'a> {
         let (width, panels) = (self.width, &mut *self.panels);
         let rows = &mut self.rows[..self.count.next_multiple_of(PANEL) * width];
         rows[self.count * width..].fill(0.0);
-        vectorized!(self.set, |s| pack_rows(s, rows, width, panels));
+        pack_rows(self.set, rows, width, panels);
     }
 
     /// Multiplies `queries` by one panel of the keys.
@@ -93,27 +93,34 @@ struct Softmax {
 }
 
 impl Softmax {
-    /// Turns the first `count` logits into weights.
+    /// Takes in the peak of the first `count` logits, and blanks the rest.
     #[inline(always)]
-    fn weigh<I: Isa>(&mut self, s: I, logits: &mut [f32; KEYS], count: usize) {
+    fn rise<I: Isa>(&mut self, s: I, logits: &mut [f32; KEYS], count: usize) {
         if count < KEYS {
             logits[count..].fill(f32::MIN);
         }
-        let vectors = logits.as_chunks_mut::<LANES>().0;
         let mut peaks = f32x16::splat(s, self.peak);
-        for vector in &*vectors {
+        for vector in logits.as_chunks::<LANES>().0 {
             peaks = peaks.max(*vector);
         }
-        let (peak, mut totals) = (peaks.reduce_max(), f32x16::splat(s, 0.0));
-        for vector in vectors {
+        let before = std::mem::replace(&mut self.peak, peaks.reduce_max());
+        self.shrink = match before == self.peak {
+            true => 1.0,
+            false => exp(s, f32x16::splat(s, before - self.peak))[0],
+        };
+    }
+
+    /// Turns logits into weights.
+    #[inline(always)]
+    fn weigh<I: Isa>(&mut self, s: I, logits: &mut [f32; KEYS]) {
+        let mut totals = f32x16::splat(s, 0.0);
+        for vector in logits.as_chunks_mut::<LANES>().0 {
             let logits: f32x16<I> = load(s, vector);
-            let weights = exp(s, logits - peak);
+            let weights = exp(s, logits - self.peak);
             totals += weights + taint(logits);
             store(weights, vector);
         }
-        self.shrink = exp(s, f32x16::splat(s, self.peak - peak))[0];
         self.total = self.total * self.shrink + totals.reduce_sum();
-        self.peak = peak;
     }
 }
 
@@ -181,8 +188,12 @@ impl<'a> Flash<'a> {
                 },
             );
         }
+        // Two loops, because one would be a single long chain of waits for each query.
         for (softmax, logits) in softmaxes.iter_mut().zip(&mut *weights) {
-            softmax.weigh(s, logits, count);
+            softmax.rise(s, logits, count);
+        }
+        for (softmax, logits) in softmaxes.iter_mut().zip(&mut *weights) {
+            softmax.weigh(s, logits);
         }
         let weights = Inputs::new(Grid::new(weights.as_flattened(), KEYS), None);
         let values = Grid::new(self.keys.rows, width).rows(0..count);

@@ -9,6 +9,7 @@ use super::{Kernel, Setting};
 use crate::grid::{Grid, GridMut, Space, nth, nth_below};
 use crate::matmul::{Inputs, Line, Multiplier, PANEL, RUN, Run, Weights, is_quantised, quantise};
 use crate::pass::{Pass, Threads};
+use crate::simd::*;
 
 /// Room for the inputs of some matrices in eight bits, if any of them will use that.
 pub struct Rounding<'a> {
@@ -62,19 +63,27 @@ pub fn multiplier<'a>(setting: Setting, columns: usize, space: &mut Space<'a>) -
 /// # Safety
 ///
 /// Those columns of those rows must be the caller's alone.
-pub unsafe fn copy_lines(
+#[inline(always)]
+pub unsafe fn copy_lines<I: Isa>(
+    s: I,
     lines: &[Line],
     output: &GridMut<f32>,
     first: usize,
     columns: Range<usize>,
 ) {
     for (row, line) in (first..).zip(lines) {
+        output.view().prefetch(row + lines.len(), columns.clone());
         // SAFETY: the caller's promise.
         let output = unsafe { output.claim(row, columns.clone()) };
-        // A copy of known length needs no call.
-        match output.first_chunk_mut() {
-            Some(whole) => *whole = *line,
-            None => output.copy_from_slice(&line[..columns.len()]),
+        if output.len() == PANEL {
+            // Calling a general copy would cost more than the copying.
+            store(load::<I, f32x16<I>>(s, line), output);
+            store(
+                load::<I, f32x16<I>>(s, &line[LANES..]),
+                &mut output[LANES..],
+            );
+        } else {
+            output.copy_from_slice(&line[..columns.len()]);
         }
     }
 }
@@ -109,8 +118,11 @@ impl Kernel for Project {
                     let inputs = inputs.part(columns.start / (width / self.groups), self.groups);
                     let rows = columns.start - start..columns.end - start;
                     multiplier.multiply(&weights, rows, &inputs, &mut |first, lines| {
-                        // SAFETY: this panel's columns are this task's.
-                        unsafe { copy_lines(lines, &output, first, columns.clone()) }
+                        let (output, columns) = (&output, columns.clone());
+                        vectorized!(setting.set, |s| {
+                            // SAFETY: this panel's columns are this task's.
+                            unsafe { copy_lines(s, lines, output, first, columns) }
+                        });
                     });
                 }
                 start = end;

@@ -13,6 +13,17 @@ pub fn detect() -> Option<Token> {
     is_aarch64_feature_detected!("dotprod").then_some(Token::Neon(neon))
 }
 
+#[inline(always)]
+pub fn prefetch(due: Due, address: *const u8) {
+    // SAFETY: a prefetch cannot fault, and changes nothing.
+    unsafe {
+        match due {
+            Due::Now => asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack)),
+            Due::Soon => asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack)),
+        }
+    }
+}
+
 impl Isa for Neon {
     #[inline(always)]
     fn dot_signed(
@@ -58,13 +69,5 @@ impl Isa for Neon {
             }
         }
         f32x16::load_array(self, cast(floats))
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        // SAFETY: a prefetch cannot fault, and changes nothing.
-        unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
-        }
     }
 }

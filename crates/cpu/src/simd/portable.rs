@@ -1,12 +1,24 @@
-//! Plain Rust, for any other machine.
+//! Code that needs no more than every machine of its architecture has.
 
-use fearless_simd::Fallback;
 use half::f16;
 
 use super::*;
 
+#[cfg(target_arch = "x86_64")]
+pub type Baseline = fearless_simd::Sse2;
+#[cfg(not(target_arch = "x86_64"))]
+pub type Baseline = fearless_simd::Fallback;
+
+pub fn token() -> Token {
+    #[cfg(target_arch = "x86_64")]
+    let baseline = (fearless_simd::Level::baseline().as_sse2()).expect("x86-64 includes SSE2");
+    #[cfg(not(target_arch = "x86_64"))]
+    let baseline = Baseline::new();
+    Token::Portable(baseline)
+}
+
 // Inlined into every unrolled kernel, these loops would take most of the crate's build time.
-impl Isa for Fallback {
+impl Isa for Baseline {
     const TILE_TOKENS: usize = 2;
 
     #[inline(never)]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use fearless_simd::{Avx2, Avx512, Level, f32x8, i32x8};
+use fearless_simd::{Avx2, Avx512, Level, f32x8, i32x8, u64x8};
 
 use super::*;
 
@@ -13,9 +13,14 @@ pub fn detect() -> impl Iterator<Item = Token> {
 }
 
 #[inline(always)]
-fn prefetch(address: *const u8) {
+pub fn prefetch(due: Due, address: *const u8) {
     // SAFETY: SSE is part of x86-64, and a prefetch cannot fault.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    unsafe {
+        match due {
+            Due::Now => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Due::Soon => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
 }
 
 impl Isa for Avx512 {
@@ -41,6 +46,17 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn extract(self, bytes: u8x64<Self>, field: Field) -> u8x64<Self> {
+        // A matrix of bits for each pair of lanes, whose byte `7 - i` picks bit `i` of the result.
+        const IDENTITY: u64 = 0x0102_0408_1020_4080;
+        let rows = (IDENTITY & !(u64::MAX >> (8 * field.bits))) >> (8 * field.to);
+        let shifts = u32x16::load_array(self, field.from).bitcast::<u64x8<Self>>() >> 32;
+        let matrices = u64x8::splat(self, rows) << shifts;
+        // SAFETY: the token proves GFNI.
+        unsafe { _mm512_gf2p8affine_epi64_epi8::<0>(bytes.into(), matrices.into()) }.simd_into(self)
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &[u16; 256], indices: u16x32<Self>) -> u16x32<Self> {
         let mut quarters = [indices; 4];
         for (quarter, entries) in quarters.iter_mut().zip(table.as_chunks::<64>().0) {
@@ -54,11 +70,6 @@ impl Isa for Avx512 {
         let (even, early) = ((indices & 64).simd_eq(0), (indices & 128).simd_eq(0));
         let [a, b, c, d] = quarters;
         early.select(even.select(a, b), even.select(c, d))
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        prefetch(address);
     }
 }
 
@@ -120,10 +131,5 @@ impl Isa for Avx2 {
             ]
         };
         low.combine(high)
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        prefetch(address);
     }
 }
