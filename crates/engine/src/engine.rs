@@ -1,6 +1,7 @@
 //! Runs steps of a model on a back end.
 
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use rorqual_models::Model;
 use rorqual_ops::{Backend, KernelTime, MAX_DECODE_ROWS, Phase, Retention, Span};
@@ -34,9 +35,9 @@ pub struct Engine {
 impl Engine {
     /// `fit` comes from [`Fit::find`]. No weight is read before [`Self::load`] or the first step.
     pub fn new(model: Model, backend: Box<dyn Backend>, fit: Fit) -> Self {
-        let caches = fit.fullest_plan(&model);
+        let plan = fit.fullest_plan(&model);
         let has_rings =
-            (caches.caches().iter()).any(|cache| matches!(cache.retention, Retention::Ring { .. }));
+            (plan.caches().iter()).any(|cache| matches!(cache.retention, Retention::Ring { .. }));
         Self {
             sequences: Sequences::new(fit.capacity, has_rings),
             plans: Plans::default(),
@@ -73,6 +74,11 @@ impl Engine {
             self.loaded = true;
         }
         Ok(())
+    }
+
+    /// The time spent so far on preparing plans, which on a GPU may mean compiling kernels.
+    pub fn preparation_time(&self) -> Duration {
+        self.plans.time
     }
 
     /// Starts an empty sequence.

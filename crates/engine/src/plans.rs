@@ -1,6 +1,7 @@
 //! The few shapes of plan that serve every step. Each is prepared on first use, and kept.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use rorqual_models::{Logits, Model};
 use rorqual_ops::{Backend, Buffer, MAX_DECODE_ROWS, Phase, Prepared, Shape};
@@ -92,7 +93,11 @@ pub(crate) struct Ready {
 }
 
 #[derive(Default)]
-pub(crate) struct Plans(HashMap<Bucket, Ready>);
+pub(crate) struct Plans {
+    ready: HashMap<Bucket, Ready>,
+    /// Spent so far on preparing them.
+    pub time: Duration,
+}
 
 impl Plans {
     pub fn get(
@@ -101,16 +106,18 @@ impl Plans {
         model: &Model,
         backend: &mut dyn Backend,
     ) -> Result<Ready> {
-        if let Some(&ready) = self.0.get(&bucket) {
+        if let Some(&ready) = self.ready.get(&bucket) {
             return Ok(ready);
         }
-        tracing::debug!("preparing {bucket:?}");
+        let start = Instant::now();
         let built = bucket.plan(model);
         let ready = Ready {
             logits: built.logits.expect("every bucket asks for logits"),
             prepared: backend.prepare(built.plan)?,
         };
-        self.0.insert(bucket, ready);
+        self.ready.insert(bucket, ready);
+        self.time += start.elapsed();
+        tracing::debug!("prepared {bucket:?} in {:.1?}", start.elapsed());
         Ok(ready)
     }
 }

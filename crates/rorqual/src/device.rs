@@ -10,6 +10,9 @@ use rorqual_ops::Backend;
 
 use crate::{Error, Options, Result};
 
+/// A process that starts many thousands aborts when it runs out of memory maps.
+const MOST_THREADS: usize = 1024;
+
 /// Where a model runs. It parses from and prints as `auto`, `cpu`, `cuda:1` and so on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -81,6 +84,9 @@ pub fn choose_engine(
 
 fn open(device: Device, threads: Option<usize>) -> Result<Box<dyn Backend>> {
     let backend = match device {
+        Device::Auto | Device::Cpu if threads > Some(MOST_THREADS) => Err(unsupported(&format!(
+            "--threads may be {MOST_THREADS} at most"
+        ))),
         Device::Auto | Device::Cpu => Cpu::new(threads).map(|cpu| Box::new(cpu) as _),
         Device::Metal => Err(unsupported("the Metal back end is not built yet")),
         Device::Cuda(index) => open_gpu(Api::Cuda, index),
@@ -120,11 +126,7 @@ fn first_that_works<T>(
     let report = |refusals: &[Error]| refusals.iter().for_each(|why| tracing::warn!("{why}"));
     for api in [Api::Cuda, Api::Vulkan] {
         let adapters = rorqual_gpu::adapters(api).unwrap_or_else(|cause| {
-            // Most machines lack a driver for one API or both, which is no news.
-            match cause.to_string() {
-                cause if cause.contains("NVRTC") => tracing::warn!("not using CUDA: {cause}"),
-                cause => tracing::debug!("not using {api:?}: {cause}"),
-            }
+            tracing::warn!("not using {api:?}: {cause}");
             Vec::new()
         });
         for adapter in adapters.iter().filter(|adapter| !adapter.software) {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use rorqual_chat::{Codec, Part, ReplyDecoder};
-use rorqual_engine::Sampling;
+use rorqual_engine::{Engine, Sampling};
 
 use crate::{Model, Result};
 
@@ -134,6 +134,11 @@ impl Reply {
     }
 }
 
+/// Stands still while a plan is prepared, so that speeds do not count compiling.
+fn clock(engine: &Engine) -> Instant {
+    Instant::now() - engine.preparation_time()
+}
+
 impl Model {
     /// Continues `prompt`, telling `listen` of each chunk and token. If that breaks, the reply ends
     /// there and the work done is kept for the next call.
@@ -152,14 +157,14 @@ impl Model {
             ..Reply::default()
         };
         let fresh = &prompt.tokens[reply.reused..];
-        let (start, total) = (Instant::now(), fresh.len());
+        let (start, total) = (clock(engine), fresh.len());
         let output = engine.prompt(sequence, fresh, |done| {
             listen(Event::Prompt { done, total })
         })?;
         let first = output.map(|mut output| output.sample(0, &sampling));
         reply.prompt = Speed {
             tokens: engine.tokens(sequence).len().saturating_sub(reply.reused),
-            time: start.elapsed(),
+            time: clock(engine) - start,
         };
         let Some(mut token) = first.transpose()? else {
             return Ok(reply);
@@ -184,11 +189,11 @@ impl Model {
             } else if engine.tokens(sequence).len() == engine.fit().context {
                 break Finish::Context;
             }
-            let start = Instant::now();
+            let start = clock(engine);
             let mut output = engine.decode(&[(sequence, &[token])])?;
             token = output.sample(0, &sampling)?;
             reply.decode.tokens += 1;
-            reply.decode.time += start.elapsed();
+            reply.decode.time += clock(engine) - start;
         };
         let (part, rest) = decoder.finish();
         if !rest.is_empty() {

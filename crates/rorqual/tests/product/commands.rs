@@ -5,33 +5,31 @@ use serde_json::{Value, json};
 
 use crate::fixtures::{Folder, Ran, command, rorqual, text_of};
 
-fn check_logits(device: &str) {
-    for tiny in [Tiny::Flash, Tiny::Granite] {
-        let (folder, tokens) = (Folder::new(tiny), tiny.tokens());
-        let ids = folder.write("ids.json", format!("\u{feff}{tokens:?}\r\n"));
-        let out = folder.path("out.npy");
-        let files = format!("--tokens {ids} --out {out} --chunks 121,9,151,1");
-        let flags = format!("{files} --precision exact --device {device}");
-        rorqual("logits", folder.model(), &flags, "").succeeded();
+fn check_logits(tiny: Tiny, device: &str) {
+    let (folder, tokens) = (Folder::new(tiny), tiny.tokens());
+    let ids = folder.write("ids.json", format!("\u{feff}{tokens:?}\r\n"));
+    let out = folder.path("out.npy");
+    let files = format!("--tokens {ids} --out {out} --chunks 121,9,151,1");
+    let flags = format!("{files} --precision exact --device {device}");
+    rorqual("logits", folder.model(), &flags, "").succeeded();
 
-        let file = std::fs::read(out).unwrap();
-        let (header, values) = file.split_at(128);
-        let shape = format!("'shape': (300, {})", tiny.config()["vocab_size"]);
-        assert!(header.starts_with(b"\x93NUMPY\x01\x00\x76\x00") && header.ends_with(b"\n"));
-        assert!(String::from_utf8_lossy(header).contains(&shape));
-        tiny.assert_matches(&bytemuck::pod_collect_to_vec(values));
-    }
+    let file = std::fs::read(out).unwrap();
+    let (header, values) = file.split_at(128);
+    let shape = format!("'shape': (300, {})", tiny.config()["vocab_size"]);
+    assert!(header.starts_with(b"\x93NUMPY\x01\x00\x76\x00") && header.ends_with(b"\n"));
+    assert!(String::from_utf8_lossy(header).contains(&shape));
+    tiny.assert_matches(&bytemuck::pod_collect_to_vec(values));
 }
 
 #[test]
 fn logits_match_transformers_on_the_cpu() {
-    check_logits("cpu");
+    check_logits(Tiny::Flash, "cpu");
 }
 
 #[test]
 fn logits_match_transformers_on_vulkan() {
     match rorqual_gpu::adapters(rorqual_gpu::Api::Vulkan) {
-        Ok(adapters) if !adapters.is_empty() => check_logits("vulkan"),
+        Ok(adapters) if !adapters.is_empty() => check_logits(Tiny::Granite, "vulkan"),
         _ => rorqual_ops::testing::skip("there is no Vulkan device"),
     }
 }

@@ -5,4 +5,5 @@ mod fixtures;
 mod library;
 mod refusals;
 mod smollm;
+mod terminal;
 mod tiny_models;

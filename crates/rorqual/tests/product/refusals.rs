@@ -64,7 +64,7 @@ fn input_past_the_context_is_refused_with_both_counts() {
     let full = run("--raw --context 40", 40).succeeded();
     assert!(full.log.contains("context is full"), "{}", full.log);
 
-    rorqual("bench", model, "-p 97 -d 4000", "").refused(&["4097", "4096"]);
+    rorqual("bench", model, "-p 97 -n 0 -d 4000", "").refused(&["4097", "4096"]);
     rorqual("bench", model, "-p 0 -n 7 --rows 6 --context 40", "").refused(&["42", "40"]);
 }
 
@@ -83,6 +83,7 @@ fn a_named_device_is_never_swapped() {
     for device in ["metal", "cuda:99", "vulkan:99"] {
         rorqual("run", folder.model(), &format!("--device {device}"), "hi").refused(&[device]);
     }
+    rorqual("run", folder.model(), "--threads 100000", "hi").refused(&["--threads", "1024"]);
 }
 
 #[test]

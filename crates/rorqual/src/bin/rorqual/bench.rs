@@ -129,7 +129,9 @@ pub fn bench(args: &Args) -> Result<()> {
     progress::load(&mut engine)?;
 
     let mut bench = Bench {
-        ids: (0..sequences).flat_map(|_| engine.open()).collect(),
+        ids: (0..sequences)
+            .map(|_| engine.open())
+            .collect::<Result<_, _>>()?,
         rng: fastrand::Rng::with_seed(0),
         engine,
     };

@@ -8,7 +8,7 @@ mod progress;
 mod run;
 mod text;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -59,17 +59,15 @@ fn main() -> ExitCode {
         Command::Inspect(args) => inspect::inspect(&args),
         Command::Perplexity(args) => logits::perplexity(&args),
     };
-    match result {
-        Err(error) if !reader_left(&error) => {
-            writeln!(io::stderr(), "error: {error}").ok();
-            ExitCode::FAILURE
-        }
-        _ => ExitCode::SUCCESS,
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
+    // Errors with files have their own messages, so a bare one is from standard output.
+    match error.downcast_ref::<io::Error>() {
+        // As with `| head`: the reader has all that it wants.
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => return ExitCode::SUCCESS,
+        Some(cause) => tracing::error!("error: cannot write to standard output: {cause}"),
+        None => tracing::error!("error: {error}"),
     }
-}
-
-/// Whether standard output was closed, as by `| head`. That is the reader's choice, not a failure.
-fn reader_left(error: &anyhow::Error) -> bool {
-    let error = error.downcast_ref::<io::Error>();
-    error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    ExitCode::FAILURE
 }

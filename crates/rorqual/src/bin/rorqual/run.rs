@@ -16,9 +16,6 @@ use crate::model_args::ModelArgs;
 use crate::progress::{self, Progress};
 use crate::text;
 
-/// Prompts of more tokens than this get a progress bar.
-const LONG_PROMPT: usize = 64;
-
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
@@ -155,10 +152,11 @@ fn chat(args: &Args) -> Result<()> {
     // A model that cannot chat as asked is refused before the wait.
     args.prompt(&model, &[], "Hi")?;
     progress::load(model.engine())?;
-    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
     let config = Config::builder().auto_add_history(true);
     let config = config.behavior(Behavior::PreferTerm).build();
     let mut editor = rustyline::DefaultEditor::with_config(config)?;
+    // A new editor takes SIGINT for itself, so this must come after it.
+    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
     tracing::info!("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.");
 
     let mut history = Vec::new();
@@ -238,11 +236,10 @@ struct Screen {
 impl Screen {
     fn show(&mut self, event: Event) -> io::Result<()> {
         match event {
-            Event::Prompt { done, total } if total > LONG_PROMPT => {
+            Event::Prompt { done, total } => {
                 let start = || Progress::tokens("reading the prompt", total);
                 self.progress.get_or_insert_with(start).set(done);
             }
-            Event::Prompt { .. } => {}
             Event::Reasoning(text) => {
                 self.progress = None;
                 if !std::mem::replace(&mut self.reasoning, true) {
