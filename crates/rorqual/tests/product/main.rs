@@ -1,5 +1,6 @@
 //! The binary and the library, as users meet them.
 
+mod agreement;
 mod commands;
 mod fixtures;
 mod library;
