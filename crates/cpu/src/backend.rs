@@ -21,6 +21,9 @@ use crate::simd::InstructionSet;
 /// Enough that each of 256 experts gets a dozen tokens, and few enough that a step ends soon.
 const PROMPT_ROWS: usize = 512;
 
+/// More than any operation has tasks for.
+const MOST_THREADS: usize = 1024;
+
 /// The least page size of any supported system.
 const PAGE_BYTES: usize = 4096;
 
@@ -43,11 +46,10 @@ impl Cpu {
     }
 
     pub fn with_instructions(set: InstructionSet, threads: Option<usize>) -> Result<Self> {
-        let threads = threads.unwrap_or_else(machine::default_threads);
-        if threads == 0 {
-            return Err(Error::Unsupported(
-                "the CPU needs at least one thread".into(),
-            ));
+        let threads = threads.unwrap_or_else(|| machine::default_threads().min(MOST_THREADS));
+        if !(1..=MOST_THREADS).contains(&threads) {
+            let reason = format!("the CPU takes 1 to {MOST_THREADS} threads, not {threads}");
+            return Err(Error::Unsupported(reason));
         }
         let pool = Pool::new(threads).map_err(|why| {
             Error::Device(format!(

@@ -51,8 +51,8 @@ pub fn available_memory() -> u64 {
     system.available_memory().min(allowed)
 }
 
-/// One thread for each fast core that this process may use. Two threads on one core share its
-/// vector units, and a slow core holds the others up at the end of every operation.
+/// One thread for each core that this process may use, since two on a core would share its vector
+/// units. Apple's efficiency cores are left out: they hold up the end of every operation.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
     let cores = performance_cores().or_else(System::physical_core_count);

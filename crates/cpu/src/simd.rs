@@ -33,28 +33,18 @@ pub trait Isa: Simd {
     const TILE_VECTORS: usize = 1;
     const TILE_TOKENS: usize = 4;
 
-    /// What [`Isa::dot_signed`] needs added to each code.
+    /// What [`Isa::dot`] needs added to each signed code.
     const CODE_BIAS: u8 = 0;
 
     /// Adds to each lane the products of its four `codes` and its four `inputs`, which are signed
-    /// and not -128. Codes are signed, plus [`Isa::CODE_BIAS`].
-    fn dot_signed(
+    /// and not -128. Codes are `small`, from 0 to 127, or else signed plus [`Isa::CODE_BIAS`].
+    fn dot(
         self,
+        small: bool,
         sums: i32x16<Self>,
         codes: u8x64<Self>,
         inputs: u8x64<Self>,
     ) -> i32x16<Self>;
-
-    /// The same for codes from 0 to 127, which have no bias.
-    #[inline(always)]
-    fn dot_small(
-        self,
-        sums: i32x16<Self>,
-        codes: u8x64<Self>,
-        inputs: u8x64<Self>,
-    ) -> i32x16<Self> {
-        self.dot_signed(sums, codes, inputs)
-    }
 
     fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self>;
 

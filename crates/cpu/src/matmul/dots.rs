@@ -32,10 +32,7 @@ fn add_run<I: Isa, F: Quantised>(
     }
     for (&codes, inputs) in run.codes.iter().zip(&input.codes) {
         let inputs = load::<I, u32x16<I>>(s, inputs).to_bytes();
-        dots = match F::SCHEME.is_affine() {
-            true => s.dot_small(dots, codes, inputs),
-            false => s.dot_signed(dots, codes, inputs),
-        };
+        dots = s.dot(F::SCHEME.is_affine(), dots, codes, inputs);
     }
     let scales = run.scales * load::<I, f32x16<I>>(s, &input.scales);
     let sum = dots.to_float::<f32x16<I>>().mul_add(scales, sum);

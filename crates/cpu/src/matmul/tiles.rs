@@ -119,17 +119,14 @@ impl<const SHARING: usize, const MINIMUMS: usize> CodedProduct<'_, SHARING, MINI
                 *dots = [i32x16::splat(s, input.totals[SHARING - 1].unbias[group]); _];
             }
         }
-        for step in 0..4 * SHARING {
-            let (group, four) = (group + step / 4, step % 4);
-            for (dots, input) in dots.iter_mut().zip(inputs) {
-                let input = u32x16::splat(s, input.codes[four][group]).to_bytes();
-                for (vector, dot) in dots[..I::TILE_VECTORS].iter_mut().enumerate() {
-                    let codes: u32x16<I> =
-                        load(s, &coded.codes[group][four][at + vector * LANES..]);
-                    *dot = match MINIMUMS {
-                        0 => s.dot_signed(*dot, codes.to_bytes(), input),
-                        _ => s.dot_small(*dot, codes.to_bytes(), input),
-                    };
+        for (group, fours) in (group..).zip(&coded.codes[group..group + SHARING]) {
+            for (four, codes) in fours.iter().enumerate() {
+                for (dots, input) in dots.iter_mut().zip(inputs) {
+                    let input = u32x16::splat(s, input.codes[four][group]).to_bytes();
+                    for (vector, dot) in dots[..I::TILE_VECTORS].iter_mut().enumerate() {
+                        let codes: u32x16<I> = load(s, &codes[at + vector * LANES..]);
+                        *dot = s.dot(MINIMUMS > 0, *dot, codes.to_bytes(), input);
+                    }
                 }
             }
         }

@@ -1,6 +1,8 @@
 //! Feed-forward networks. Tokens are grouped by expert, so each weight is unpacked once a step.
 //! A dense network is one expert that every token visits.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use rorqual_ops::scalar::add_scaled;
 use rorqual_ops::{Experts, FeedForward, SwiGlu};
@@ -71,6 +73,39 @@ impl Schedule<'_> {
             visits,
             rows: self.rows,
             batches: &mut self.batches[..count],
+        }
+    }
+
+    /// Weighs the results of the visits from `first` on, and adds them to their rows' `columns`.
+    ///
+    /// # Safety
+    ///
+    /// Those columns of `output` must be the caller's alone.
+    #[inline(always)]
+    unsafe fn add<I: Isa>(
+        &self,
+        s: I,
+        lines: &[Line],
+        output: &GridMut<f32>,
+        first: usize,
+        columns: Range<usize>,
+    ) {
+        for (visit, line) in (first..).zip(lines) {
+            if let Some(&next) = self.rows.get(visit + lines.len()) {
+                output.view().prefetch(next as usize, columns.clone());
+            }
+            // SAFETY: the caller's promise.
+            let sums = unsafe { output.claim(self.rows[visit] as usize, columns.clone()) };
+            let weight = self.visits[visit].weight;
+            if sums.len() < PANEL {
+                add_scaled(sums, weight, line);
+                continue;
+            }
+            for at in [0, LANES] {
+                let (sum, term): (f32x16<I>, f32x16<I>) =
+                    (load(s, &sums[at..]), load(s, &line[at..]));
+                store(term.mul_add(weight, sum), &mut sums[at..]);
+            }
         }
     }
 }
@@ -201,34 +236,26 @@ impl Work<'_> {
         output: GridMut<f32>,
         threads: &mut Threads,
     ) {
-        let Schedule {
-            visits,
-            rows,
-            batches,
-        } = &self.schedule;
         let (height, width) = (output.view().height(), output.view().width());
+        let (schedule, output) = (&self.schedule, &output);
         threads.share(width.div_ceil(PANEL), |panels, space| {
             let mut multiplier = own(self.networks, self.setting, space);
             let ours = panels.start * PANEL..width.min(panels.end * PANEL);
             // SAFETY: these panels' columns are this task's, and it holds one row at a time.
             let sums = |row| unsafe { output.claim(row, ours.clone()) };
             (0..height).for_each(|row| sums(row).fill(0.0));
-            for batch in &**batches {
+            for batch in &*schedule.batches {
                 let down = Weights::new(&self.networks.down, batch.expert);
                 let inputs = hidden.rows(batch.start..batch.end);
-                for columns in panels.clone().map(|panel| nth_below(panel, PANEL, width)) {
-                    let at = columns.start - ours.start;
-                    multiplier.multiply(&down, columns.clone(), &inputs, &mut |first, lines| {
-                        for (visit, line) in (batch.start + first..).zip(lines) {
-                            if let Some(&next) = rows.get(visit + lines.len()) {
-                                output.view().prefetch(next as usize, columns.clone());
+                for panel in panels.clone() {
+                    let columns = move || nth_below(panel, PANEL, width);
+                    multiplier.multiply(&down, columns(), &inputs, &mut |first, lines| {
+                        vectorized!(self.setting.set, |s| {
+                            // SAFETY: as above.
+                            unsafe {
+                                schedule.add(s, lines, output, batch.start + first, columns())
                             }
-                            add_scaled(
-                                &mut sums(rows[visit] as usize)[at..],
-                                visits[visit].weight,
-                                line,
-                            );
-                        }
+                        });
                     });
                 }
             }

@@ -26,8 +26,9 @@ pub fn prefetch(due: Due, address: *const u8) {
 
 impl Isa for Neon {
     #[inline(always)]
-    fn dot_signed(
+    fn dot(
         self,
+        _: bool,
         sums: i32x16<Self>,
         codes: u8x64<Self>,
         inputs: u8x64<Self>,

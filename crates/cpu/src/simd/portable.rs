@@ -22,8 +22,9 @@ impl Isa for Baseline {
     const TILE_TOKENS: usize = 2;
 
     #[inline(never)]
-    fn dot_signed(
+    fn dot(
         self,
+        _: bool,
         mut sums: i32x16<Self>,
         codes: u8x64<Self>,
         inputs: u8x64<Self>,

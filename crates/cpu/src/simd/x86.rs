@@ -29,8 +29,9 @@ impl Isa for Avx512 {
     const CODE_BIAS: u8 = 128;
 
     #[inline(always)]
-    fn dot_signed(
+    fn dot(
         self,
+        _: bool,
         sums: i32x16<Self>,
         codes: u8x64<Self>,
         inputs: u8x64<Self>,
@@ -99,23 +100,17 @@ fn with_signs_of(s: Avx2, values: u8x64<Avx2>, signs: u8x64<Avx2>) -> u8x64<Avx2
 
 impl Isa for Avx2 {
     #[inline(always)]
-    fn dot_signed(
+    fn dot(
         self,
+        small: bool,
         sums: i32x16<Self>,
-        codes: u8x64<Self>,
-        inputs: u8x64<Self>,
+        mut codes: u8x64<Self>,
+        mut inputs: u8x64<Self>,
     ) -> i32x16<Self> {
-        let magnitudes = with_signs_of(self, codes, codes);
-        self.dot_small(sums, magnitudes, with_signs_of(self, inputs, codes))
-    }
-
-    #[inline(always)]
-    fn dot_small(
-        self,
-        sums: i32x16<Self>,
-        codes: u8x64<Self>,
-        inputs: u8x64<Self>,
-    ) -> i32x16<Self> {
+        if !small {
+            inputs = with_signs_of(self, inputs, codes);
+            codes = with_signs_of(self, codes, codes);
+        }
         let (codes, inputs) = (codes.split(), inputs.split());
         sums + dot_unsigned(self, codes.0, inputs.0).combine(dot_unsigned(self, codes.1, inputs.1))
     }
