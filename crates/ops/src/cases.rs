@@ -14,7 +14,7 @@ mod trial;
 use std::sync::Arc;
 
 use crate::reference::Reference;
-use crate::{Backend, CacheFormat, Phase, Precision};
+use crate::{Backend, CacheFormat, Phase, Plan, Precision};
 use judge::{Expected, NUDGE};
 use script::Script;
 use trial::Trial;
@@ -74,11 +74,21 @@ impl Case {
         verdict.map_err(|why| format!("{} on {}: {why}", self.name, backend.name()))
     }
 
-    fn judge(&self, backend: &mut dyn Backend) -> Result<(), String> {
+    /// The plan of the case's last step, for checking that it compiles where it cannot run.
+    pub fn plan(&self) -> Plan {
+        let (trial, script) = self.set_up();
+        trial.plan_for(script.turns.last().expect("a script has steps"))
+    }
+
+    fn set_up(&self) -> (Trial, Script) {
         let (phase, precision) = self.mode;
-        let script = (self.script)(phase);
         let mut trial = Trial::new(&self.name, precision);
         (self.build)(&mut trial);
+        (trial, (self.script)(phase))
+    }
+
+    fn judge(&self, backend: &mut dyn Backend) -> Result<(), String> {
+        let (trial, script) = self.set_up();
 
         let refer = |nudge| {
             let mut reference = Reference::nudged(nudge);

@@ -126,7 +126,7 @@ impl Trial {
         self.plan.ops.iter().any(|op| op.ids() == Some(buffer))
     }
 
-    fn plan_for(&self, turn: &Turn) -> Plan {
+    pub fn plan_for(&self, turn: &Turn) -> Plan {
         let mut plan = self.plan.clone();
         plan.shape = turn.shape;
         for extent in plan.buffers.iter_mut().filter(|extent| extent.rows > 1) {
