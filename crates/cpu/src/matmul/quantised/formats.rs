@@ -258,21 +258,18 @@ impl Quantised for Q4K {
             );
         }
 
-        // Four factors of six bits, whose spare bits top up the four nibbles of the next four.
-        let eight = |whole: u32, nibbles: u32| {
-            let later = nibbles & 0x0f0f_0f0f | whole >> 2 & 0x3030_3030;
-            u64::from(whole & 0x3f3f_3f3f) | u64::from(later) << 32
-        };
-        let nibbles = u32_at(bytes, 12);
-        let factors = [
-            eight(u32_at(bytes, 4), nibbles),
-            eight(u32_at(bytes, 8), nibbles >> 4),
-        ];
-        // Each pair of lanes works out its scale and its minimum side by side.
-        let factors = u64x2::load_array(s, factors).to_bytes();
-        let factors = spread(s, factors, lanes!(|lane| (lane % 2 * 8 + lane / 2) as u32));
+        // Each pair of lanes works out its scale and its minimum side by side. The first four of
+        // each are six bits of a byte; the last four are a nibble under those bytes' spare bits.
+        const WHOLE: [u32; LANES] = lanes!(|lane| (4 + lane % 2 * 4 + lane / 2 % 4) as u32);
+        const LOW: [u32; LANES] = lanes!(|lane| [WHOLE[lane], 8 + lane as u32 / 2][lane / 8]);
+        let header = load(s, bytes);
+        let shifts = u32x16::load_array(s, lanes!(|lane| (lane / 8 * (lane % 2) * 4) as u32));
+        let low = spread(s, header, LOW) >> shifts
+            & u32x16::load_array(s, lanes!(|lane| [63, 15][lane / 8]));
+        let high =
+            spread(s, header, WHOLE) >> 2 & u32x16::load_array(s, lanes!(|lane| [0, 48][lane / 8]));
         let units = s.widen_f16(u32x8::splat(s, u32_at(bytes, 0)).bitcast());
-        let both = (floats(factors >> 24) * units).to_bytes();
+        let both = (floats(low | high) * units).to_bytes();
         Unpacked {
             codes,
             scales: shuffle(s, both, EVEN_LANES).bitcast(),
