@@ -42,9 +42,28 @@ fn add_run<I: Isa, F: Quantised>(
     }
 }
 
-/// Leaves a vector of partial sums for each row and token, the tokens of a row together.
+/// Leaves a vector of partial sums for each row.
 #[inline(always)]
-fn quantised_rows<I: Isa, F: Quantised>(
+fn one_token<I: Isa, F: Quantised>(
+    s: I,
+    weights: Weights,
+    rows: Range<usize>,
+    input: &[Run],
+    partials: &mut [[f32; LANES]],
+) {
+    for (row, partial) in rows.zip(partials) {
+        let mut sum = f32x16::splat(s, 0.0);
+        for (index, input) in input.iter().enumerate() {
+            let run = unpack::<I, F>(s, &weights, (row, index), AHEAD);
+            sum = add_run::<I, F>(s, sum, &run, input);
+        }
+        store(sum, partial);
+    }
+}
+
+/// The same for each row and token, the tokens of a row together.
+#[inline(always)]
+fn many_tokens<I: Isa, F: Quantised>(
     s: I,
     weights: Weights,
     rows: Range<usize>,
@@ -52,12 +71,9 @@ fn quantised_rows<I: Isa, F: Quantised>(
     partials: &mut [[f32; LANES]],
 ) {
     for (row, sums) in rows.zip(partials.chunks_mut(inputs.len())) {
-        // The first token's sum stays in registers, since it is usually the only one.
-        let mut first = f32x16::splat(s, 0.0);
-        for (index, input) in inputs[0].iter().enumerate() {
+        for index in 0..inputs[0].len() {
             let run = unpack::<I, F>(s, &weights, (row, index), AHEAD);
-            first = add_run::<I, F>(s, first, &run, input);
-            for (sum, input) in sums[1..].iter_mut().zip(&inputs[1..]) {
+            for (sum, input) in sums.iter_mut().zip(inputs) {
                 let before = if index == 0 {
                     f32x16::splat(s, 0.0)
                 } else {
@@ -66,7 +82,6 @@ fn quantised_rows<I: Isa, F: Quantised>(
                 store(add_run::<I, F>(s, before, &run, &input[index]), sum);
             }
         }
-        store(first, &mut sums[0]);
     }
 }
 
@@ -107,8 +122,9 @@ pub fn quantised(
             *runs = &inputs.runs(first + token)[..weights.columns.div_ceil(RUN)];
         }
         let (rows, runs, out) = (rows.clone(), &runs[..count], &mut *partials);
-        with_quantised!(weights.format, F => {
-            vectorized!(set, |s| quantised_rows::<_, F>(s, *weights, rows, runs, out));
+        with_quantised!(weights.format, F => match *runs {
+            [only] => vectorized!(set, |s| one_token::<_, F>(s, *weights, rows, only, out)),
+            _ => vectorized!(set, |s| many_tokens::<_, F>(s, *weights, rows, runs, out)),
         });
         for token in 0..count {
             let (partials, out) = (&partials[token..], &mut line[0]);
