@@ -1,11 +1,22 @@
 //! Draws a token from a row of logits, with no sort.
 //!
-//! The token whose scaled logit plus Gumbel noise is largest is a fair draw from the softmax. The
-//! noise is a hash of seed, position and token id, so a draw does not depend on earlier draws.
+//! Each token has a random time of arrival, and the one whose time over its probability is least
+//! is a fair draw from the softmax: this is Gumbel-max. The times are a hash of seed, position and
+//! token id, so a draw does not depend on earlier draws.
+//!
+//! Times are exponential, and so have no memory. A block of tokens can therefore draw its first
+//! arrival alone, and the others as waits after that. Few blocks could win even if their likeliest
+//! token came first, and the rest are never opened.
 
-use std::f32::consts::LN_2;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use crate::{Error, Result};
+
+/// Tokens in a block. A seed's draws depend on it.
+const BLOCK: usize = 128;
+
+/// Running values in a loop, which let the compiler use vectors.
+const LANES: usize = 16;
 
 /// A token this far below the likeliest, in nats, adds nothing to the mass of an f32 softmax.
 const NEGLIGIBLE: f32 = 30.0;
@@ -61,14 +72,9 @@ impl Sampling {
 
     /// The token for `position`, given the index of the largest of the finite `logits`.
     pub(crate) fn draw(&self, logits: &[f32], likeliest: u32, position: usize) -> u32 {
-        let row = Row {
-            logits,
-            likeliest,
-            largest: logits[likeliest as usize],
-            scale: self.temperature.recip(),
-            key: mix(mix(self.seed) ^ position as u64),
-        };
-        let top_k_floor = kth_largest(logits, self.top_k);
+        let key = mix(mix(self.seed) ^ position as u64);
+        let row = Row::new(logits, likeliest, self.temperature, key);
+        let top_k_floor = row.kth_largest(self.top_k);
         let min_p_floor = row.largest + self.temperature * self.min_p.ln();
         let mut token = row.winner(top_k_floor.max(min_p_floor));
         if self.top_p >= 1.0 || token == likeliest {
@@ -90,66 +96,150 @@ impl Sampling {
 
 struct Row<'a> {
     logits: &'a [f32],
+    /// The largest logit of each block.
+    tops: Vec<f32>,
     likeliest: u32,
     largest: f32,
     scale: f32,
     key: u64,
 }
 
-impl Row<'_> {
-    fn scaled(&self, logit: f32) -> f32 {
-        (logit - self.largest) * self.scale
+impl<'a> Row<'a> {
+    fn new(logits: &'a [f32], likeliest: u32, temperature: f32, key: u64) -> Self {
+        let larger = |a: f32, b: f32| if a > b { a } else { b };
+        let top = |block| fold_in_lanes(block, f32::MIN, |logit| logit, larger);
+        Self {
+            logits,
+            tops: logits.chunks(BLOCK).map(top).collect(),
+            likeliest,
+            largest: logits[likeliest as usize],
+            scale: temperature.recip(),
+            key,
+        }
     }
 
-    /// The probability of the tokens with logits from `floor` up, where the likeliest has 1.
+    /// The index and logits of each block that reaches `floor`.
+    fn blocks(&self, floor: f32) -> impl Iterator<Item = (usize, &[f32])> {
+        let blocks = self.logits.chunks(BLOCK).enumerate();
+        blocks.filter(move |&(block, _)| self.tops[block] >= floor)
+    }
+
+    /// A token's probability, where the likeliest has 1.
+    fn weight(&self, logit: f32) -> f32 {
+        exp((logit - self.largest) * self.scale)
+    }
+
+    /// The weight of the tokens with logits from `floor` up.
     fn mass(&self, floor: f32) -> f64 {
         let floor = floor.max(self.largest - NEGLIGIBLE / self.scale);
-        let kept = self.logits.iter().filter(|&&logit| logit >= floor);
-        kept.map(|&logit| f64::from(self.scaled(logit).exp())).sum()
+        let kept = |logit| self.weight(logit) * f32::from(logit >= floor);
+        let sum = |(_, logits)| f64::from(fold_in_lanes(logits, 0.0, kept, |a, b| a + b));
+        self.blocks(floor).map(sum).sum()
     }
 
-    /// The best token after noise, of those with logits from `floor` up.
+    /// The `k`th largest logit, or minus infinity if `k` leaves none out.
+    fn kth_largest(&self, k: usize) -> f32 {
+        let kth = |mut values: Vec<f32>| match k <= values.len() {
+            true => {
+                *values
+                    .select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a))
+                    .1
+            }
+            false => f32::NEG_INFINITY,
+        };
+        if k == 0 {
+            return f32::NEG_INFINITY;
+        }
+        let floor = kth(self.tops.clone());
+        let logits = self.blocks(floor).flat_map(|(_, logits)| logits);
+        kth(logits.copied().filter(|&logit| logit >= floor).collect())
+    }
+
+    /// The token with the least time over its weight, of those with logits from `floor` up.
     fn winner(&self, floor: f32) -> u32 {
-        let bits = |token: u32| mix(self.key ^ u64::from(token));
-        let (mut winner, mut best) = (self.likeliest, gumbel(bits(self.likeliest)));
-        for (token, &logit) in (0..).zip(self.logits) {
-            if logit < floor {
+        let mut winner = self.likeliest as usize;
+        let mut least = Arrivals::new(self.key, winner / BLOCK).time(winner % BLOCK);
+        for (block, logits) in self.blocks(floor) {
+            let arrivals = Arrivals::new(self.key, block);
+            let weight = |logit| f64::from(self.weight(logit));
+            if arrivals.soonest() >= least * weight(self.tops[block]) {
                 continue;
             }
-            // The leading zeros bound the noise, which spares almost every token two logarithms.
-            let (scaled, bits) = (self.scaled(logit), bits(token));
-            if scaled + (bits.leading_zeros() + 1) as f32 * LN_2 > best {
-                let score = scaled + gumbel(bits);
-                if score > best {
-                    (winner, best) = (token, score);
+            for (lane, &logit) in logits.iter().enumerate() {
+                let limit = least * weight(logit);
+                if logit >= floor && arrivals.bound(lane) < limit && arrivals.time(lane) < limit {
+                    winner = block * BLOCK + lane;
+                    least = arrivals.time(lane) / weight(logit);
                 }
             }
         }
-        winner
+        winner as u32
     }
 }
 
-/// The `k`th largest value, or minus infinity if `k` leaves none out.
-fn kth_largest(values: &[f32], k: usize) -> f32 {
-    let mut floor = f32::NEG_INFINITY;
-    if k == 0 || k >= values.len() {
-        return floor;
+/// The times of one block's tokens, which are independent and exponential with mean 1.
+struct Arrivals(u64);
+
+impl Arrivals {
+    fn new(key: u64, block: usize) -> Self {
+        Self(mix(key ^ block as u64))
     }
-    let keep_best = |kept: &mut Vec<f32>| {
-        let kth = *kept.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1;
-        kept.truncate(k);
-        kth
-    };
-    let mut kept = Vec::with_capacity(2 * k);
-    for &value in values {
-        if value >= floor {
-            kept.push(value);
-            if kept.len() == 2 * k {
-                floor = keep_best(&mut kept);
-            }
+
+    /// Uniform numbers for the first arrival, and for a token's wait after it.
+    fn draws(&self, lane: usize) -> [f64; 2] {
+        let is_first = lane == self.0 as usize % BLOCK;
+        let wait = uniform(mix(self.0 ^ lane as u64));
+        [uniform(self.0), if is_first { 0.0 } else { wait }]
+    }
+
+    fn time(&self, lane: usize) -> f64 {
+        let [first, wait] = self.draws(lane).map(|uniform| -(-uniform).ln_1p());
+        first / BLOCK as f64 + wait
+    }
+
+    /// At most [`Self::time`], and needs no logarithm.
+    fn bound(&self, lane: usize) -> f64 {
+        let [first, wait] = self.draws(lane);
+        first / BLOCK as f64 + wait
+    }
+
+    /// The least of the bounds.
+    fn soonest(&self) -> f64 {
+        uniform(self.0) / BLOCK as f64
+    }
+}
+
+/// Joins what `map` makes of each value, in no fixed order. `start` must change nothing.
+fn fold_in_lanes(
+    values: &[f32],
+    start: f32,
+    map: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let (whole, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
+    for values in whole {
+        for (lane, &value) in lanes.iter_mut().zip(values) {
+            *lane = join(*lane, map(value));
         }
     }
-    keep_best(&mut kept)
+    let rest = rest.iter().map(|&value| map(value));
+    lanes.into_iter().chain(rest).fold(start, join)
+}
+
+/// `x.exp()` for `x` up to zero, with no call or branch to stop a loop from using vectors.
+/// It goes no lower than e⁻⁸⁰, where no token can win.
+fn exp(x: f32) -> f32 {
+    // Adding this rounds to a whole number, and leaves that plus f32's bias in the low bits.
+    const ROUND: f32 = 12_582_912.0 + 127.0;
+    const TAYLOR: [f32; 6] = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let x = if x > -80.0 { x } else { -80.0 };
+    let twos = x * LOG2_E + ROUND;
+    let rest = x - (twos - ROUND) * LN_2;
+    let series = TAYLOR
+        .iter()
+        .fold(1.0 / 720.0, |sum, term| sum * rest + term);
+    series * f32::from_bits(twos.to_bits() << 23)
 }
 
 /// One step of SplitMix64.
@@ -160,10 +250,9 @@ fn mix(state: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// Standard Gumbel noise, largest for the smallest `bits`.
-fn gumbel(bits: u64) -> f32 {
-    let uniform = ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
-    -(-(-uniform).ln_1p()).ln() as f32
+/// A number between 0 and 1, from the upper 52 bits.
+fn uniform(bits: u64) -> f64 {
+    ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64
 }
 
 #[cfg(test)]
@@ -196,12 +285,18 @@ mod tests {
     fn frequencies_fit_the_exact_distribution() {
         const DRAWS: usize = 20_000;
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut logits: Vec<f32> = (0..40).map(|_| 4.0 * rng.f32()).collect();
+        // Forty likely tokens, over two whole blocks and part of a third.
+        let mut logits = vec![-100.0; 2 * BLOCK + 21];
+        for logit in logits.iter_mut().step_by(7) {
+            *logit = 4.0 * rng.f32();
+        }
         logits[17] = 4.5;
         let cases = [
             (1.0, 0, 1.0, 0.0),
             (0.4, 0, 1.0, 0.0),
+            (1.0, 2, 1.0, 0.0),
             (1.0, 5, 1.0, 0.0),
+            (1.0, 999, 0.9, 0.0),
             (1.0, 0, 0.6, 0.0),
             (1.0, 0, 0.0, 0.0),
             (1.0, 0, 1.0, 0.3),
@@ -231,22 +326,38 @@ mod tests {
     }
 
     #[test]
-    fn the_bound_on_noise_never_changes_the_winner() {
+    fn the_bounds_on_times_never_change_the_winner() {
         let mut rng = fastrand::Rng::with_seed(2);
         let mut logits: Vec<f32> = (0..3000).map(|_| -8.0 * rng.f32()).collect();
         logits[5] = 0.0;
-        for key in 0..200 {
-            let row = Row {
-                logits: &logits,
-                likeliest: 5,
-                largest: 0.0,
-                scale: 1.0,
-                key: mix(key),
-            };
-            let score = |&t: &u32| logits[t as usize] + gumbel(mix(row.key ^ u64::from(t)));
+        for key in (0..200).map(mix) {
+            let time = |t: usize| Arrivals::new(key, t / BLOCK).time(t % BLOCK);
+            let score = |&t: &u32| f64::from(logits[t as usize]) - time(t as usize).ln();
             let plain = (0..3000).max_by(|a, b| score(a).total_cmp(&score(b)));
-            assert_eq!(Some(row.winner(f32::NEG_INFINITY)), plain);
+            let winner = Row::new(&logits, 5, 1.0, key).winner(f32::NEG_INFINITY);
+            assert_eq!(Some(winner), plain);
         }
+    }
+
+    #[test]
+    fn a_long_tail_gets_its_share() {
+        const DRAWS: usize = 4000;
+        // The first token is as likely as all the others together.
+        let mut logits = vec![0.0; 10_001];
+        logits[0] = 10_000f32.ln();
+        let first = |&position: &usize| Sampling::default().draw(&logits, 0, position) == 0;
+        let count = (0..DRAWS).filter(first).count();
+        let spread = DRAWS.isqrt() / 2;
+        assert!(count.abs_diff(DRAWS / 2) < 4 * spread, "{count}");
+    }
+
+    #[test]
+    fn exp_is_as_good_as_its_argument() {
+        for x in (0..8000).map(|step| step as f32 * -0.01) {
+            let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < f64::from((3.0 - x) * f32::EPSILON), "{x}");
+        }
+        assert_eq!((exp(0.0), exp(f32::NEG_INFINITY)), (1.0, exp(-80.0)));
     }
 
     #[test]
