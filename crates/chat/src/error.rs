@@ -2,8 +2,8 @@
 pub enum Error {
     #[error(transparent)]
     File(#[from] rorqual_checkpoint::Error),
-    #[error("{origin} is not a usable tokenizer ({cause}); download the model again")]
-    Tokenizer { origin: String, cause: String },
+    #[error("the GGUF's vocabulary is not usable ({0}); download the model again")]
+    Vocabulary(String),
     #[error(
         "the GGUF's {0} is not supported; use the model's safetensors release, which has a \
          tokenizer.json"

@@ -8,6 +8,7 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 
+use crate::byte_level::GPT2_WORDS;
 use crate::{Error, Result, Tokenizer};
 
 const UNKNOWN: i32 = 2;
@@ -15,8 +16,6 @@ const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 
-const GPT2_WORDS: &str =
-    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const DEEPSEEK_WORDS: &str = r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"##;
@@ -73,14 +72,9 @@ impl Rules {
 impl Tokenizer {
     pub fn from_gguf(vocabulary: &GgufVocabulary) -> Result<Self> {
         let rules = Rules::of(vocabulary)?;
-        let inner = build(vocabulary, &rules).map_err(|cause| Error::Tokenizer {
-            origin: "the GGUF's vocabulary".into(),
-            cause: cause.to_string(),
-        })?;
-        Ok(Self {
-            inner,
-            wants_bos: rules.wants_bos,
-        })
+        let inner = build(vocabulary, &rules);
+        let inner = inner.map_err(|cause| Error::Vocabulary(cause.to_string()))?;
+        Ok(Self::new(inner, rules.wants_bos))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Text to tokens and back: tokenizers, chat formats and streamed replies.
 
+mod byte_level;
 mod codec;
 mod deepseek;
 mod error;

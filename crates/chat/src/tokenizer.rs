@@ -5,9 +5,11 @@ use std::path::Path;
 
 use rorqual_checkpoint::TokenizerSource;
 use tokenizers::{
-    AddedVocabulary, DecoderWrapper, Model, OffsetType, PreTokenizedString, PreTokenizer,
+    AddedVocabulary, DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizedString,
+    PreTokenizer,
 };
 
+use crate::byte_level::{self, Words};
 use crate::{Error, Result};
 
 /// The regex engine gives up, with a panic, on a few times this much backtracking.
@@ -15,12 +17,21 @@ const LONGEST_BLANK: usize = 1 << 21;
 
 /// A model's vocabulary, and its rules for cutting text.
 pub struct Tokenizer {
-    pub(crate) inner: tokenizers::Tokenizer,
+    inner: tokenizers::Tokenizer,
+    words: Option<Words>,
     /// Whether text begins with BOS, unless the model's settings say otherwise.
     pub(crate) wants_bos: bool,
 }
 
 impl Tokenizer {
+    pub(crate) fn new(inner: tokenizers::Tokenizer, wants_bos: bool) -> Self {
+        Self {
+            words: inner.get_pre_tokenizer().and_then(Words::of),
+            inner,
+            wants_bos,
+        }
+    }
+
     pub fn load(source: &TokenizerSource) -> Result<Self> {
         match source {
             TokenizerSource::Json(path) => Self::from_file(path),
@@ -35,12 +46,10 @@ impl Tokenizer {
             let mut inner: tokenizers::Tokenizer = json.parse()?;
             inner.with_padding(None).with_truncation(None)?;
             let wants_bos = !inner.encode_fast("", true)?.is_empty();
-            Ok(Self { inner, wants_bos })
+            Ok(Self::new(inner, wants_bos))
         };
-        parse().map_err(|cause| Error::Tokenizer {
-            origin: path.display().to_string(),
-            cause: cause.to_string(),
-        })
+        let damaged = |cause| format!("it is not a usable tokenizer ({cause})");
+        Ok(parse().map_err(|cause| rorqual_checkpoint::Error::damaged(path, damaged(cause)))?)
     }
 
     /// Encodes text in which the spelling of a special token stands for that token. Adds no BOS.
@@ -68,7 +77,7 @@ impl Tokenizer {
             }
         } else if let Some(spelling) = self.inner.id_to_token(id) {
             if let Some(DecoderWrapper::ByteLevel(_)) = self.inner.get_decoder() {
-                bytes.extend(spelling.chars().filter_map(byte_level_byte));
+                bytes.extend(spelling.chars().filter_map(byte_level::byte));
             } else if let Some(byte) = fallback_byte(&spelling) {
                 bytes.push(byte);
             } else {
@@ -104,13 +113,19 @@ impl Tokenizer {
 
     /// Encodes the text that [`Self::split`] left.
     fn finish(&self, mut pieces: PreTokenizedString) -> Result<Vec<u32>> {
-        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+        if let (None, Some(pre_tokenizer)) = (&self.words, self.inner.get_pre_tokenizer()) {
             pre_tokenizer.pre_tokenize(&mut pieces).map_err(failed)?;
         }
-        let model = self.inner.get_model();
-        (pieces.tokenize(|piece| model.tokenize(piece.get()))).map_err(failed)?;
-        let encoding = pieces.into_encoding(None, 0, OffsetType::None);
-        Ok(encoding.map_err(failed)?.get_ids().to_vec())
+        let (model, mut ids) = (self.inner.get_model(), Vec::new());
+        let id = |token: &tokenizers::Token| token.id;
+        for (text, _, added) in pieces.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            match (added, &self.words) {
+                (Some(tokens), _) => ids.extend(tokens.iter().map(id)),
+                (None, Some(words)) => words.encode(model, text, &mut ids).map_err(failed)?,
+                (None, None) => ids.extend(model.tokenize(text).map_err(failed)?.iter().map(id)),
+            }
+        }
+        Ok(ids)
     }
 }
 
@@ -144,12 +159,6 @@ impl Shield<'_> {
 
 fn failed(cause: tokenizers::Error) -> Error {
     Error::Encode(cause.to_string())
-}
-
-/// Byte-level vocabularies spell a printable byte as itself, and the others in turn from U+0100.
-fn byte_level_byte(c: char) -> Option<u8> {
-    let mut unprintable = (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
-    (u8::try_from(c).ok()).or_else(|| unprintable.nth(c as usize - 0x100))
 }
 
 /// SentencePiece spells a byte as `<0x0A>`.

@@ -9,7 +9,7 @@ pub enum Error {
         cause: std::io::Error,
     },
     /// The file's bytes are not those that were published.
-    #[error("{} is damaged: {problem}. Download it again", path.display())]
+    #[error("{} is damaged: {problem}. {}", path.display(), download_again(path))]
     Damaged { path: PathBuf, problem: String },
     /// The file is missing, is of another kind, or holds something that cannot be run.
     #[error("{}: {problem}", path.display())]
@@ -28,9 +28,16 @@ impl Error {
         }
     }
 
-    pub(crate) fn damaged(path: &Path, problem: impl Into<String>) -> Self {
+    pub fn damaged(path: &Path, problem: impl Into<String>) -> Self {
         Self::Damaged {
             path: path.to_owned(),
+            problem: problem.into(),
+        }
+    }
+
+    pub(crate) fn download(model: &str, problem: impl Into<String>) -> Self {
+        Self::Download {
+            model: model.to_owned(),
             problem: problem.into(),
         }
     }
@@ -40,5 +47,14 @@ impl Error {
             path: path.to_owned(),
             problem: problem.into(),
         }
+    }
+}
+
+/// A hub's cache keeps the bytes behind a link, and would link to the same ones again.
+pub(crate) fn download_again(path: &Path) -> String {
+    let is_blob = |blob: &PathBuf| blob.parent().is_some_and(|up| up.ends_with("blobs"));
+    match path.canonicalize().ok().filter(is_blob) {
+        Some(blob) => format!("Delete {}, and download it again", blob.display()),
+        None => "Download it again".into(),
     }
 }

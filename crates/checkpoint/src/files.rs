@@ -42,8 +42,10 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
-        .map_err(|cause| Error::refused(path, format!("{cause}. Correct it, or download it again")))
+    serde_json::from_str(&read_text(path)?).map_err(|cause| {
+        let remedy = crate::error::download_again(path);
+        Error::refused(path, format!("{cause}. {remedy}, or correct it"))
+    })
 }
 
 /// The files in `folder` with this extension, in order. Hidden ones, such as the `._` twins that

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::settings::keys::{Keys, OneOrMany};
-use crate::{Error, Family, Result, read_text};
+use crate::{Error, Family, Result, gguf, read_text};
 
 pub const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -41,6 +41,21 @@ pub enum TokenizerSource {
     Gguf(GgufVocabulary),
 }
 
+impl TokenizerSource {
+    /// The tokenizer of a folder or a GGUF file, whose model need not be whole or supported.
+    pub fn open(path: &Path) -> Result<Self> {
+        if !path.is_dir() {
+            return GgufVocabulary::read(&gguf::metadata(path)?).map(Self::Gguf);
+        }
+        let json = path.join(TOKENIZER);
+        let problem = format!("this folder has no {TOKENIZER}. Download it with the weights");
+        match json.exists() {
+            true => Ok(Self::Json(json)),
+            false => Err(Error::refused(path, problem)),
+        }
+    }
+}
+
 /// The `tokenizer.ggml.*` keys.
 #[derive(Clone, Debug, Default)]
 pub struct GgufVocabulary {
@@ -56,6 +71,20 @@ pub struct GgufVocabulary {
     /// SentencePiece only.
     pub scores: Vec<f32>,
     pub add_space_prefix: Option<bool>,
+}
+
+impl GgufVocabulary {
+    fn read(keys: &Keys) -> Result<Self> {
+        Ok(Self {
+            model: keys.require("tokenizer.ggml.model")?,
+            pre: keys.get("tokenizer.ggml.pre")?,
+            tokens: keys.require("tokenizer.ggml.tokens")?,
+            merges: keys.get("tokenizer.ggml.merges")?.unwrap_or_default(),
+            types: keys.get("tokenizer.ggml.token_type")?.unwrap_or_default(),
+            scores: keys.get("tokenizer.ggml.scores")?.unwrap_or_default(),
+            add_space_prefix: keys.get("tokenizer.ggml.add_space_prefix")?,
+        })
+    }
 }
 
 /// The publisher's defaults, where the files have any.
@@ -92,10 +121,7 @@ impl TextAssets {
     pub(crate) fn of_folder(folder: &Path, config: &Keys) -> Result<Self> {
         let existing = |name| Some(folder.join(name)).filter(|path| path.exists());
         let json = |name| existing(name).map(|path| Keys::of_json(&path)).transpose();
-        let tokenizer = existing(TOKENIZER).ok_or_else(|| {
-            let problem = format!("this folder has no {TOKENIZER}. Download it with the weights");
-            Error::refused(folder, problem)
-        })?;
+        let tokenizer = TokenizerSource::open(folder)?;
         // As in transformers, config.json speaks for a file that is absent.
         let (tokens, generation) = (json(TOKENIZER_CONFIG)?, json(GENERATION_CONFIG)?);
         let tokens = tokens.as_ref().unwrap_or(config);
@@ -115,7 +141,7 @@ impl TextAssets {
         };
         Ok(Self {
             family: config.family()?,
-            tokenizer: TokenizerSource::Json(tokenizer),
+            tokenizer,
             chat_template,
             bos: generation
                 .get("bos_token_id")?
@@ -130,15 +156,7 @@ impl TextAssets {
     }
 
     pub(crate) fn of_gguf(keys: &Keys) -> Result<Self> {
-        let vocabulary = GgufVocabulary {
-            model: keys.require("tokenizer.ggml.model")?,
-            pre: keys.get("tokenizer.ggml.pre")?,
-            tokens: keys.require("tokenizer.ggml.tokens")?,
-            merges: keys.get("tokenizer.ggml.merges")?.unwrap_or_default(),
-            types: keys.get("tokenizer.ggml.token_type")?.unwrap_or_default(),
-            scores: keys.get("tokenizer.ggml.scores")?.unwrap_or_default(),
-            add_space_prefix: keys.get("tokenizer.ggml.add_space_prefix")?,
-        };
+        let vocabulary = GgufVocabulary::read(keys)?;
         let bos = keys.get("tokenizer.ggml.bos_token_id")?;
         let eos = distinct_ids([
             (keys, "tokenizer.ggml.eos_token_id"),
@@ -177,12 +195,15 @@ fn distinct_ids<const N: usize>(sources: [(&Keys, &str); N]) -> Result<Vec<u32>>
 
 impl Sampling {
     fn read(keys: &Keys) -> Result<Self> {
-        let greedy = keys.get(("do_sample", ""))? == Some(false);
         let temperature = keys.get(("temperature", "general.sampling.temp"))?;
         // Publishers turn this filter off with 0 or -1.
         let top_k: Option<i64> = keys.get(("top_k", "general.sampling.top_k"))?;
         Ok(Self {
-            temperature: if greedy { Some(0.0) } else { temperature },
+            temperature: match keys.get(("do_sample", ""))? {
+                Some(false) => Some(0.0),
+                Some(true) => temperature.or(Some(1.0)),
+                None => temperature,
+            },
             top_p: keys.get(("top_p", "general.sampling.top_p"))?,
             top_k: top_k.filter(|&k| k > 0).map(|k| k as usize),
             min_p: keys.get(("min_p", "general.sampling.min_p"))?,

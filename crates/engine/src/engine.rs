@@ -207,6 +207,12 @@ impl Engine {
         self.record(batch, times)
     }
 
+    /// Prepares now, and not at its first use, the plan for a decode step of `rows` in all whose
+    /// longest sequence ends at `end`.
+    pub fn prepare_decode(&mut self, rows: usize, end: usize) -> Result<()> {
+        self.ready(self.bucket(Kind::Decode, rows, end)).map(drop)
+    }
+
     /// The cost of a decode step of `rows` in all, whose longest sequence ends at `end`.
     pub fn decode_cost(&mut self, rows: usize, end: usize) -> Result<StepCost> {
         let bucket = self.bucket(Kind::Decode, rows, end);

@@ -1,6 +1,7 @@
 //! The few shapes of plan that serve every step. Each is prepared on first use, and kept.
 
 use std::collections::HashMap;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rorqual_models::{Logits, Model};
@@ -15,6 +16,9 @@ pub(crate) const SHORTEST_CHUNK: usize = 32;
 
 /// The most prompt rows whose logits are made at once: a row of them can be half a megabyte.
 const LONGEST_SCORED_CHUNK: usize = 512;
+
+/// A plan that takes longer than this to prepare is compiling kernels.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
 
 /// What a step is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,11 +117,24 @@ impl Plans {
         let built = bucket.plan(model);
         let ready = Ready {
             logits: built.logits.expect("every bucket asks for logits"),
-            prepared: backend.prepare(built.plan)?,
+            prepared: with_notice(|| backend.prepare(built.plan))?,
         };
         self.ready.insert(bucket, ready);
         self.time += start.elapsed();
         tracing::debug!("prepared {bucket:?} in {:.1?}", start.elapsed());
         Ok(ready)
     }
+}
+
+/// Explains the wait if `prepare` is slow.
+fn with_notice<T>(prepare: impl FnOnce() -> T) -> T {
+    std::thread::scope(|scope| {
+        let (_working, finished) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            if finished.recv_timeout(QUIET_WAIT) == Err(RecvTimeoutError::Timeout) {
+                tracing::info!("compiling kernels, which are kept for later starts");
+            }
+        });
+        prepare()
+    })
 }

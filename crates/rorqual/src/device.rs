@@ -30,6 +30,31 @@ pub enum Device {
     Vulkan(Option<usize>),
 }
 
+impl Device {
+    /// Refuses a device that this machine lacks, without opening it.
+    pub fn check(self) -> Result<()> {
+        self.adapter().map(drop)
+    }
+
+    /// The GPU that this names, if it names one.
+    fn adapter(self) -> Result<Option<Adapter>> {
+        let adapter = match self {
+            Self::Auto | Self::Cpu => return Ok(None),
+            Self::Metal => Err(unsupported("the Metal back end is not built yet")),
+            Self::Cuda(index) => find_adapter(Api::Cuda, index),
+            Self::Vulkan(index) => find_adapter(Api::Vulkan, index),
+        };
+        adapter.map(Some).map_err(|cause| self.refused(&cause))
+    }
+
+    fn refused(self, cause: &rorqual_ops::Error) -> Error {
+        Error::Device {
+            device: self,
+            cause: cause.to_string(),
+        }
+    }
+}
+
 impl FromStr for Device {
     type Err = &'static str;
 
@@ -83,26 +108,21 @@ pub fn choose_engine(
 }
 
 fn open(device: Device, threads: Option<usize>) -> Result<Box<dyn Backend>> {
-    let backend = match device {
-        Device::Auto | Device::Cpu if threads > Some(MOST_THREADS) => Err(unsupported(&format!(
+    let backend = match device.adapter()? {
+        Some(adapter) => Gpu::open(&adapter).map(|gpu| Box::new(gpu) as _),
+        None if threads > Some(MOST_THREADS) => Err(unsupported(&format!(
             "--threads may be {MOST_THREADS} at most"
         ))),
-        Device::Auto | Device::Cpu => Cpu::new(threads).map(|cpu| Box::new(cpu) as _),
-        Device::Metal => Err(unsupported("the Metal back end is not built yet")),
-        Device::Cuda(index) => open_gpu(Api::Cuda, index),
-        Device::Vulkan(index) => open_gpu(Api::Vulkan, index),
+        None => Cpu::new(threads).map(|cpu| Box::new(cpu) as _),
     };
-    backend.map_err(|cause| Error::Device {
-        device,
-        cause: cause.to_string(),
-    })
+    backend.map_err(|cause| device.refused(&cause))
 }
 
-fn open_gpu(api: Api, index: Option<usize>) -> rorqual_ops::Result<Box<dyn Backend>> {
-    let adapters = rorqual_gpu::adapters(api)?;
-    let wanted = |adapter: &&Adapter| index.is_none_or(|index| adapter.index == index);
-    match adapters.iter().find(wanted) {
-        Some(adapter) => Ok(Box::new(Gpu::open(adapter)?)),
+fn find_adapter(api: Api, index: Option<usize>) -> rorqual_ops::Result<Adapter> {
+    let mut adapters = rorqual_gpu::adapters(api)?;
+    let wanted = |adapter: &Adapter| index.is_none_or(|index| adapter.index == index);
+    match adapters.iter().position(wanted) {
+        Some(found) => Ok(adapters.swap_remove(found)),
         None if adapters.is_empty() => Err(unsupported("this machine has no such device")),
         None => {
             let name = |adapter: &Adapter| format!("{} ({})", adapter.index, adapter.name);

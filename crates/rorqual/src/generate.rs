@@ -151,6 +151,10 @@ impl Model {
         let (engine, sequence, codec) = (&mut self.engine, self.sequence, self.text.codec()?);
         let sampling = generation.sampling(codec)?;
         engine.load(&|_| {})?;
+        if generation.max_tokens.is_none_or(|most| most > 1) {
+            // Any compiling is better done now than after the reply's first word.
+            engine.prepare_decode(1, prompt.tokens.len() + 1)?;
+        }
 
         let mut reply = Reply {
             reused: engine.reuse(sequence, &prompt.tokens),

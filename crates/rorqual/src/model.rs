@@ -1,6 +1,7 @@
 //! A model on a device.
 
 use std::cell::OnceCell;
+use std::path::Path;
 
 use rorqual_chat::{Codec, Message, Release, Thinking, Tokenizer};
 use rorqual_checkpoint::{Checkpoint, hub};
@@ -42,7 +43,7 @@ impl Options {
 
 /// Reads the headers of a `.gguf` file, a folder of safetensors or a Hugging Face name, which is
 /// downloaded if need be.
-pub fn open_checkpoint(model: &str) -> Result<Checkpoint> {
+pub fn open_checkpoint(model: impl AsRef<Path>) -> Result<Checkpoint> {
     Ok(Checkpoint::open(&hub::resolve(model)?)?)
 }
 
@@ -76,14 +77,18 @@ impl Text {
 impl Model {
     /// Checks a model's files (see [`open_checkpoint`]), chooses its device and checks that it
     /// fits. The weights are read by [`Self::load`], or when first needed.
-    pub fn open(model: &str, options: &Options) -> Result<Self> {
+    pub fn open(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
         Self::assemble(model, options, |model| {
             choose_engine(model, options, &options.demand())
         })
     }
 
     /// As [`Self::open`], on a back end of the caller's own.
-    pub fn open_on(backend: Box<dyn Backend>, model: &str, options: &Options) -> Result<Self> {
+    pub fn open_on(
+        backend: Box<dyn Backend>,
+        model: impl AsRef<Path>,
+        options: &Options,
+    ) -> Result<Self> {
         Self::assemble(model, options, |model| {
             let fit = Fit::find(&model, &*backend, &options.demand())?;
             Ok(Engine::new(model, backend, fit))
@@ -91,7 +96,7 @@ impl Model {
     }
 
     fn assemble(
-        model: &str,
+        model: impl AsRef<Path>,
         options: &Options,
         place: impl FnOnce(rorqual_models::Model) -> Result<Engine>,
     ) -> Result<Self> {

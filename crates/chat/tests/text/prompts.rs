@@ -78,7 +78,7 @@ fn raw_text_gets_one_bos_if_the_model_wants_it() {
 
 #[test]
 fn granite_matches_transformers_and_knows_the_date() {
-    let Some(folder) = data("models/data/tokenizers/granite") else {
+    let Some(folder) = data("tokenizers/granite") else {
         return;
     };
     let config = read_json(&folder.join("tokenizer_config.json"));
@@ -105,7 +105,7 @@ fn granite_matches_transformers_and_knows_the_date() {
 
 #[test]
 fn deepseek_prompts_have_only_their_own_special_tokens() {
-    let Some(path) = data("models/data/tokenizers/v4/tokenizer.json") else {
+    let Some(path) = data("tokenizers/v4/tokenizer.json") else {
         return;
     };
     let assets = assets(Family::DeepseekV4, TokenizerSource::Json(path), None);

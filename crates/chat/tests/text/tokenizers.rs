@@ -1,9 +1,9 @@
 use std::path::Path;
 
 use rorqual_chat::{ReplyDecoder, Tokenizer};
-use rorqual_checkpoint::GgufVocabulary;
+use rorqual_checkpoint::{GgufVocabulary, TokenizerSource};
 use rorqual_ops::testing::data;
-use serde_json::{Value, from_value};
+use serde_json::{Value, json};
 
 use crate::{byte_vocabulary, read_json};
 
@@ -63,7 +63,7 @@ fn json_and_gguf_give_the_reference_ids() {
         ("granite", "refact"),
         ("smollm2", "smollm"),
     ] {
-        let Some(path) = data(&format!("models/data/tokenizers/{name}/tokenizer.json")) else {
+        let Some(path) = data(&format!("tokenizers/{name}/tokenizer.json")) else {
             continue;
         };
         let reference = ::tokenizers::Tokenizer::from_file(&path).unwrap();
@@ -83,25 +83,47 @@ fn json_and_gguf_give_the_reference_ids() {
 #[test]
 fn gguf_vocabularies_pass_llama_cpps_cases() {
     for name in ["llama-bpe", "qwen2", "llama-spm"] {
-        let Some(path) = data(&format!("models/data/tokenizers/gguf/{name}.json")) else {
+        let Some(path) = data(&format!("tokenizers/gguf/ggml-vocab-{name}.gguf")) else {
             continue;
         };
-        let mut json = read_json(&path);
-        let vocabulary = GgufVocabulary {
-            model: from_value(json["model"].take()).unwrap(),
-            pre: from_value(json["pre"].take()).unwrap(),
-            tokens: from_value(json["tokens"].take()).unwrap(),
-            merges: from_value(json["merges"].take()).unwrap(),
-            types: from_value(json["types"].take()).unwrap(),
-            scores: from_value(json["scores"].take()).unwrap(),
-            add_space_prefix: None,
-        };
-        let tokenizer = Tokenizer::from_gguf(&vocabulary).unwrap();
-        let cases: Vec<(String, Vec<u32>)> = from_value(json["cases"].take()).unwrap();
-        assert!(cases.len() > 40);
-        for (text, ids) in cases {
-            assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{name}: {text:?}");
+        let tokenizer = Tokenizer::load(&TokenizerSource::open(&path).unwrap()).unwrap();
+        let read = |ending| std::fs::read_to_string(path.with_added_extension(ending)).unwrap();
+        let (texts, lines) = (read("inp"), read("out"));
+        let texts: Vec<&str> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
+        assert!(texts.len() > 40 && texts.len() == lines.lines().count());
+        for (text, line) in texts.into_iter().zip(lines.lines()) {
+            let ids = line.split_whitespace().map(|id| id.parse().unwrap());
+            let ids: Vec<u32> = ids.collect();
+            assert_eq!(tokenizer.encode(text).unwrap(), ids, "{name}: {text:?}");
         }
+    }
+}
+
+#[test]
+fn unusual_pre_tokenizers_give_the_reference_ids_too() {
+    let Some(path) = data("tokenizers/smollm2/tokenizer.json") else {
+        return;
+    };
+    fn split(pattern: Value, behavior: &str, invert: bool) -> Value {
+        json!({"type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert})
+    }
+    let mut file = read_json(&path);
+    let edited = tempfile::NamedTempFile::new().unwrap();
+    for (first, add_prefix_space) in [
+        (split(json!({"Regex": "e*"}), "Isolated", false), false),
+        (split(json!({"Regex": "e"}), "Isolated", false), true),
+        (split(json!({"Regex": "e"}), "Removed", true), false),
+        (split(json!({"String": "."}), "Isolated", false), false),
+    ] {
+        let steps = &mut file["pre_tokenizer"]["pretokenizers"];
+        steps[0] = first;
+        steps[1]["add_prefix_space"] = add_prefix_space.into();
+        std::fs::write(&edited, file.to_string()).unwrap();
+        let reference = ::tokenizers::Tokenizer::from_file(&edited).unwrap();
+        let text = "Sleeper sharks keep... 12 teeth.<|im_end|>See?";
+        let ids = Tokenizer::from_file(edited.path()).unwrap().encode(text);
+        let expected = reference.encode_fast(text, false).unwrap();
+        assert_eq!(ids.unwrap(), expected.get_ids());
     }
 }
 

@@ -16,10 +16,8 @@ use crate::{Error, Result};
 const DEFAULT_ALIGNMENT: usize = 32;
 
 pub fn open(path: &Path) -> Result<(Keys, Tensors)> {
-    let shards = shards(path)?;
-    // Only the first shard has the settings. It may have no tensors.
-    let first = &shards[0];
-    let mut keys = Keys::of_gguf(&first.path, first.header.metadata.clone());
+    let mut shards = shards(path)?;
+    let mut keys = take_keys(&mut shards);
     keys.family()?;
     let mut tensors = Tensors::new();
     for shard in &shards {
@@ -27,6 +25,17 @@ pub fn open(path: &Path) -> Result<(Keys, Tensors)> {
     }
     settle_sizes(&mut keys, &tensors)?;
     Ok((keys, tensors))
+}
+
+/// The settings alone.
+pub fn metadata(path: &Path) -> Result<Keys> {
+    Ok(take_keys(&mut shards(path)?))
+}
+
+/// Only the first shard has the settings. It may have no tensors.
+fn take_keys(shards: &mut [Shard]) -> Keys {
+    let first = &mut shards[0];
+    Keys::of_gguf(&first.path, std::mem::take(&mut first.header.metadata))
 }
 
 /// Refuses a file whose first bytes already show that it cannot be run.
@@ -65,6 +74,7 @@ struct Shard {
     path: PathBuf,
     file: Bytes,
     header: Header,
+    alignment: usize,
 }
 
 /// The whole set that `path` belongs to, in order. It is never empty.
@@ -103,18 +113,20 @@ fn shards(path: &Path) -> Result<Vec<Shard>> {
 impl Shard {
     fn open(path: &Path) -> Result<Self> {
         let file = files::map(path)?;
+        let header = Header::parse(path, &file)?;
+        let alignment = header.integer("general.alignment");
         Ok(Self {
             path: path.to_owned(),
-            header: Header::parse(path, &file)?,
+            alignment: alignment.unwrap_or(DEFAULT_ALIGNMENT),
+            header,
             file,
         })
     }
 
     fn add_tensors(&self, tensors: &mut Tensors) -> Result<()> {
-        let Self { path, file, header } = self;
+        let (path, file, header, alignment) =
+            (&self.path, &self.file, &self.header, self.alignment);
         let damaged = |problem| Error::damaged(path, problem);
-        let alignment = header.integer("general.alignment");
-        let alignment = alignment.unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() {
             return Err(damaged(format!("its alignment is {alignment}")));
         }

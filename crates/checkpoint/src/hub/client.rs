@@ -25,7 +25,7 @@ pub struct RemoteFile {
     pub hash: String,
 }
 
-/// A repository, at the commit that was its newest when first asked.
+/// A repository, at one commit.
 pub struct Client<'a> {
     hub: &'a Hub,
     repository: &'a str,
@@ -34,7 +34,7 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub fn connect(hub: &'a Hub, repository: &'a str) -> Result<Self> {
+    pub fn connect(hub: &'a Hub, repository: &'a str, revision: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
@@ -51,7 +51,10 @@ impl<'a> Client<'a> {
             agent: agent.build(),
             commit: String::new(),
         };
-        let url = format!("{}/api/models/{repository}/revision/main", hub.endpoint);
+        let url = format!(
+            "{}/api/models/{repository}/revision/{revision}",
+            hub.endpoint
+        );
         client.commit = hash(json::<Revision>(client.send(client.get(&url))?)?.sha)?;
         Ok(client)
     }

@@ -1,8 +1,10 @@
 //! Models by their Hugging Face names, through the cache that other hub clients share.
 
+mod checksum;
 mod client;
 mod download;
 mod name;
+mod snapshot;
 
 use std::path::{Path, PathBuf};
 
@@ -11,16 +13,33 @@ use hf_hub::{Cache, Repo};
 use self::client::{Client, RemoteFile};
 use self::download::Download;
 use self::name::Name;
+use self::snapshot::Snapshot;
 use crate::safetensors::{self, CONFIG, INDEX, SINGLE};
 use crate::{Error, Result, text};
 
+/// How much of a model is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Whole,
+    /// Its `tokenizer.json`, or else the GGUF that holds the vocabulary.
+    Tokenizer,
+}
+
+/// Is told how many bytes of a batch of files have arrived, and how many there are.
+pub type Progress<'a> = &'a dyn Fn(u64, u64);
+
 /// The path to give [`crate::Checkpoint::open`]: `model` itself, unless it is no local path and
 /// reads as `owner/name` or `owner/name:TAG`. That is downloaded if the cache lacks it.
-pub fn resolve(model: &str) -> Result<PathBuf> {
-    if Path::new(model).exists() || Name::parse(model).is_none() {
-        return Ok(model.into());
+pub fn resolve(model: impl AsRef<Path>) -> Result<PathBuf> {
+    resolve_part(model.as_ref(), Part::Whole, &|_, _| {})
+}
+
+/// As [`resolve`], for all or part of a model.
+pub fn resolve_part(model: &Path, part: Part, progress: Progress) -> Result<PathBuf> {
+    match model.to_str().filter(|name| Name::parse(name).is_some()) {
+        Some(name) if !model.exists() => Hub::from_env()?.fetch(name, part, progress),
+        _ => Ok(model.into()),
     }
-    Hub::from_env()?.fetch(model)
 }
 
 /// Where models come from, and where they are kept.
@@ -54,100 +73,105 @@ impl Hub {
     }
 
     /// The folder or first GGUF file of a model. If the cache has all of it, no request is made.
-    pub fn fetch(&self, model: &str) -> Result<PathBuf> {
-        let failed = |problem: String| Error::Download {
-            model: model.to_owned(),
-            problem,
-        };
-        let name = Name::parse(model).ok_or_else(|| failed("write it as owner/name".into()))?;
+    pub fn fetch(&self, model: &str, part: Part, progress: Progress) -> Result<PathBuf> {
+        let failed = |problem: &str| Error::download(model, problem);
+        let name = Name::parse(model).ok_or_else(|| failed("write it as owner/name"))?;
         let repository = Repo::model(name.repository.to_owned());
         let folder = self.cache.join(repository.folder_name());
-        if let Some(path) = cached(&folder, name) {
+        let newest = Snapshot::newest(&folder);
+        let cached = newest.as_ref().and_then(|held| held.find(name, part));
+        // Another client may have brought the weights without the chat template or the like.
+        let in_use = newest.filter(|_| cached.is_some());
+        let is_settled = |path: &PathBuf| {
+            let has_text = in_use.as_ref().is_some_and(Snapshot::has_text_files);
+            has_text || path.is_file() || part == Part::Tokenizer
+        };
+        if let Some(path) = cached.clone().filter(is_settled) {
             return Ok(path);
         }
-        if self.offline {
-            return Err(failed(
-                "it is not in the cache, and HF_HUB_OFFLINE is set".into(),
-            ));
-        }
 
-        let client = Client::connect(self, name.repository).map_err(failed)?;
+        let revision = in_use.as_ref().map_or("main", |held| &held.commit);
+        let fetched = match self.offline {
+            true => Err(failed("it is not in the cache, and HF_HUB_OFFLINE is set")),
+            false => self.download(model, name, revision, part, progress),
+        };
+        match (fetched, cached) {
+            (Err(error), Some(path)) => {
+                tracing::debug!("using what the cache has, since: {error}");
+                Ok(path)
+            }
+            (fetched, _) => fetched,
+        }
+    }
+
+    fn download(
+        &self,
+        model: &str,
+        name: Name,
+        revision: &str,
+        part: Part,
+        progress: Progress,
+    ) -> Result<PathBuf> {
+        let failed = |problem| Error::download(model, problem);
+        let repository = Repo::model(name.repository.to_owned());
+        let folder = self.cache.join(repository.folder_name());
+        let client = Client::connect(self, name.repository, revision).map_err(failed)?;
         let files = client.files().map_err(failed)?;
         let download = Download {
             model,
+            snapshot: Snapshot::at(&folder, &client.commit),
             client,
             folder,
             locks: self.cache.join(".locks").join(repository.folder_name()),
+            progress,
         };
-        let find = |path: &str| files.iter().find(|file| file.path == path);
-        let fetch = |paths: &[String]| {
-            let absent = |path| failed(format!("the repository has no {path}"));
-            let listed = paths
-                .iter()
-                .map(|path| find(path).ok_or_else(|| absent(path)));
-            download.fetch(&listed.collect::<Result<Vec<&RemoteFile>>>()?)
-        };
-        let weights = [SINGLE, INDEX]
-            .into_iter()
-            .find(|path| find(path).is_some());
-        let path = if let (None, Some(weights)) = (name.tag, weights) {
-            let snapshot = download.snapshot();
-            fetch(&[CONFIG.into()])?;
-            safetensors::config(&snapshot.join(CONFIG))?;
-            // The weights come last, so that a folder which has them all is whole.
-            let small = text::FILES.into_iter().filter(|path| find(path).is_some());
-            let index = (weights == INDEX).then_some(INDEX);
-            fetch(&small.chain(index).map(String::from).collect::<Vec<_>>())?;
-            fetch(&needed_shards(&snapshot)?)?;
-            snapshot
-        } else {
-            let shards = name.pick_gguf(files.iter().map(|file| &*file.path));
-            let shards = shards.map_err(failed)?;
-            fetch(&shards)?;
-            download.snapshot().join(&shards[0])
-        };
-        let cache = Cache::new(self.cache.clone()).repo(repository);
-        let marked = cache.create_ref(&download.client.commit);
-        marked.map_err(Error::io(&download.folder))?;
+        let path = fetch_files(&download, &files, name, part)?;
+        // A tokenizer alone must not turn the cache from a commit whose weights it has.
+        if part == Part::Whole || Snapshot::newest(&download.folder).is_none() {
+            let cache = Cache::new(self.cache.clone()).repo(repository);
+            let marked = cache.create_ref(&download.client.commit);
+            marked.map_err(Error::io(&download.folder))?;
+        }
         Ok(path)
     }
 }
 
-fn needed_shards(snapshot: &Path) -> Result<Vec<String>> {
-    if snapshot.join(SINGLE).exists() || !snapshot.join(INDEX).exists() {
-        return Ok(vec![SINGLE.into()]);
+/// Fetches those of a repository's `files` that are wanted.
+fn fetch_files(
+    download: &Download,
+    files: &[RemoteFile],
+    name: Name,
+    part: Part,
+) -> Result<PathBuf> {
+    let snapshot = &download.snapshot;
+    let find = |path: &str| files.iter().find(|file| file.path == path);
+    let fetch = |paths: &[String]| {
+        let absent = |path| download.failed(format!("the repository has no {path}"));
+        let listed = (paths.iter()).map(|path| find(path).ok_or_else(|| absent(path)));
+        download.fetch(&listed.collect::<Result<Vec<_>>>()?)
+    };
+    let weights = [SINGLE, INDEX]
+        .into_iter()
+        .find(|path| find(path).is_some());
+    let is_folder = weights.is_some() || find(text::TOKENIZER).is_some();
+    match (name.tag, weights) {
+        (None, _) if is_folder && part == Part::Tokenizer => fetch(&[text::TOKENIZER.into()])?,
+        (None, Some(weights)) => {
+            fetch(&[CONFIG.into()])?;
+            safetensors::config(&snapshot.path.join(CONFIG))?;
+            let (small, absent): (Vec<_>, _) =
+                (text::FILES.into_iter()).partition(|path| find(path).is_some());
+            snapshot.mark_absent(&absent)?;
+            let small = small.into_iter().chain((weights == INDEX).then_some(INDEX));
+            fetch(&small.map(String::from).collect::<Vec<_>>())?;
+            fetch(&snapshot.needed_shards()?)?;
+        }
+        _ => {
+            let shards = name.pick_gguf(files.iter().map(|file| &*file.path));
+            let shards = shards.map_err(|problem| download.failed(problem))?;
+            fetch(&shards)?;
+            return Ok(snapshot.path.join(&shards[0]));
+        }
     }
-    let shards = safetensors::indexed_shards(&snapshot.join(INDEX))?.into_iter();
-    Ok(shards
-        .filter(|shard| shard.1)
-        .map(|shard| shard.0)
-        .collect())
-}
-
-/// The model, if the repository's folder in the cache has every file of it.
-fn cached(folder: &Path, name: Name) -> Option<PathBuf> {
-    let commit = std::fs::read_to_string(folder.join("refs/main")).ok()?;
-    let snapshot = folder.join("snapshots").join(commit.trim());
-    let has = |path: &str| snapshot.join(path).exists();
-    if name.tag.is_none() && has(CONFIG) {
-        let shards = needed_shards(&snapshot).ok()?;
-        let whole = has(text::TOKENIZER) && shards.iter().all(|shard| has(shard));
-        return whole.then_some(snapshot);
-    }
-    let files = files_under(&snapshot);
-    let relative = files
-        .iter()
-        .filter_map(|file| file.strip_prefix(&snapshot).ok()?.to_str());
-    let shards = name.pick_gguf(relative).ok()?;
-    let whole = shards.iter().all(|shard| has(shard));
-    whole.then(|| snapshot.join(&shards[0]))
-}
-
-fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let files = entries.flat_map(|entry| match entry.file_type() {
-        Ok(kind) if kind.is_dir() => files_under(&entry.path()),
-        _ => vec![entry.path()],
-    });
-    files.collect()
+    Ok(snapshot.path.clone())
 }

@@ -255,6 +255,11 @@ fn text_assets_come_from_the_files_beside_the_weights() {
         ..Sampling::default()
     };
     assert_eq!(assets.sampling, warm);
+    for (sampled, temperature) in [(false, 0.0), (true, 1.0)] {
+        let generation = json!({"do_sample": sampled, "top_p": 0.9});
+        save(path, "generation_config.json", &generation);
+        assert_eq!(text().unwrap().sampling.temperature, Some(temperature));
+    }
 
     fs::write(path.join("chat_template.jinja"), "\u{feff}a\r\nb").unwrap();
     assert_eq!(text().unwrap().chat_template.as_deref(), Some("a\nb"));

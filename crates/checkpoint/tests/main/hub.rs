@@ -1,19 +1,20 @@
 //! Downloads from a stand-in hub on the loopback interface.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use rorqual_checkpoint::Checkpoint;
-use rorqual_checkpoint::hub::{self, Hub};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use rorqual_checkpoint::hub::{self, Hub, Part};
+use rorqual_checkpoint::{Checkpoint, Result};
 use rorqual_tiny::Tiny;
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
 const FILES_A_PAGE: usize = 4;
+const SHARD: &str = "model-00002-of-00003.safetensors";
 
 /// The repository `an/model`.
 #[derive(Default)]
@@ -29,7 +30,7 @@ struct Server {
 
 impl Server {
     fn answer(&mut self, mut stream: TcpStream) {
-        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+        let lines = BufReader::new(&stream).lines().map_while(|line| line.ok());
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
         let target = head[0].split(' ').nth(1).unwrap();
         let head = head.join("\n").to_lowercase();
@@ -47,7 +48,7 @@ impl Server {
                 Some(start) => ("206 Partial".to_owned(), bytes[start..].to_vec()),
                 None => ("200 OK".to_owned(), bytes.clone()),
             }
-        } else if target == "/api/models/an/model/revision/main" {
+        } else if target.starts_with("/api/models/an/model/revision/") {
             ("200 OK".into(), br#"{"sha": "c0ffee"}"#.into())
         } else if target.starts_with("/api/models/an/model/tree/c0ffee?") {
             self.page(number_after(target, "cursor=").unwrap_or(0))
@@ -65,10 +66,11 @@ impl Server {
 
     fn page(&self, first: usize) -> (String, Vec<u8>) {
         let entry = |(path, bytes): &(String, Vec<u8>)| {
-            let mut hasher = DefaultHasher::new();
-            bytes.hash(&mut hasher);
+            let blob = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
+            let git = hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, &blob).as_ref());
+            let lfs = (!path.ends_with(".json")).then(|| json!({"oid": sha256(bytes)}));
             let claimed = self.claimed_size.filter(|_| !path.ends_with(".json"));
-            json!({"type": "file", "path": path, "oid": format!("{:x}", hasher.finish()),
+            json!({"type": "file", "path": path, "oid": git, "lfs": lfs,
                 "size": claimed.unwrap_or(bytes.len() as u64)})
         };
         let entries: Vec<_> = self.files[first..]
@@ -84,6 +86,14 @@ impl Server {
     }
 }
 
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex(digest(&SHA256, bytes).as_ref())
+}
+
 struct Setup {
     hub: Hub,
     server: Arc<Mutex<Server>>,
@@ -95,7 +105,7 @@ impl Setup {
     fn new(fill: impl FnOnce(&Path)) -> Self {
         let (source, cache) = (tempdir().unwrap(), tempdir().unwrap());
         fill(source.path());
-        let files = source.path().read_dir().unwrap().map(Result::unwrap);
+        let files = source.path().read_dir().unwrap().map(|file| file.unwrap());
         let files = files.map(|file| {
             // A plus in a name stands for a folder.
             let name = file.file_name().to_str().unwrap().replace('+', "/");
@@ -134,6 +144,19 @@ impl Setup {
         })
     }
 
+    fn fetch(&self, model: &str) -> Result<PathBuf> {
+        self.hub.fetch(model, Part::Whole, &|_, _| {})
+    }
+
+    /// The bytes of [`SHARD`], and where a download that was stopped leaves its start.
+    fn partial_shard(&self) -> (Vec<u8>, PathBuf) {
+        let files = &self.server().files;
+        let bytes = &files.iter().find(|file| file.0 == SHARD).unwrap().1;
+        let blobs = self.hub.cache.join("models--an--model/blobs");
+        fs::create_dir_all(&blobs).unwrap();
+        (bytes.clone(), blobs.join(sha256(bytes) + ".incomplete"))
+    }
+
     fn server(&self) -> MutexGuard<'_, Server> {
         self.server.lock().unwrap()
     }
@@ -145,7 +168,7 @@ impl Setup {
 
     #[track_caller]
     fn assert_refused(&self, model: &str, part: &str) {
-        let message = self.hub.fetch(model).unwrap_err().to_string();
+        let message = self.fetch(model).unwrap_err().to_string();
         assert!(message.contains(part), "no {part:?} in: {message}");
     }
 
@@ -170,7 +193,7 @@ fn a_folder_is_fetched_once_with_only_the_files_it_needs() {
     assert_eq!(setup.requests_with(""), 0);
 
     setup.hub.offline = false;
-    let folder = setup.hub.fetch("an/model").unwrap();
+    let folder = setup.fetch("an/model").unwrap();
     assert_eq!(
         folder,
         setup.hub.cache.join("models--an--model/snapshots/c0ffee")
@@ -183,13 +206,13 @@ fn a_folder_is_fetched_once_with_only_the_files_it_needs() {
         requests
     );
     assert_eq!(setup.requests_with(".bin"), 0);
-    assert_eq!(setup.hub.fetch("an/model").unwrap(), folder);
+    assert_eq!(setup.fetch("an/model").unwrap(), folder);
     assert_eq!(setup.requests_with(""), requests);
 
     // Only a shard whose blob was deleted is fetched again.
-    let shard = folder.join("model-00002-of-00003.safetensors");
+    let shard = folder.join(SHARD);
     fs::remove_file(shard.canonicalize().unwrap()).unwrap();
-    setup.assert_holds_the_shards(&setup.hub.fetch("an/model").unwrap());
+    setup.assert_holds_the_shards(&setup.fetch("an/model").unwrap());
     assert_eq!(setup.requests_with("-of-00003"), 4);
 }
 
@@ -197,7 +220,7 @@ fn a_folder_is_fetched_once_with_only_the_files_it_needs() {
 fn a_broken_download_resumes_or_starts_over() {
     let setup = Setup::of_llama(|_| {});
     setup.server().breaks_after = Some(100_000);
-    setup.assert_holds_the_shards(&setup.hub.fetch("an/model").unwrap());
+    setup.assert_holds_the_shards(&setup.fetch("an/model").unwrap());
     assert_eq!(setup.requests_with("range: bytes=100000-"), 3);
 
     let setup = Setup::of_llama(|_| {});
@@ -205,7 +228,79 @@ fn a_broken_download_resumes_or_starts_over() {
     setup.server().breaks_after = Some(100_000);
     setup.assert_refused("an/model", "Run it again to resume");
     setup.server().breaks_after = None;
-    setup.assert_holds_the_shards(&setup.hub.fetch("an/model").unwrap());
+    setup.assert_holds_the_shards(&setup.fetch("an/model").unwrap());
+}
+
+#[test]
+fn a_stopped_download_resumes_unless_its_start_is_wrong() {
+    for damaged in [false, true] {
+        let setup = Setup::of_llama(|_| {});
+        let (mut bytes, partial) = setup.partial_shard();
+        bytes[5000] ^= u8::from(damaged);
+        fs::write(partial, &bytes[..7777]).unwrap();
+        if damaged {
+            setup.assert_refused("an/model", "arrived damaged");
+        }
+        let last = std::cell::Cell::new((0, 1));
+        let progress = |done, total| last.set((done, total));
+        let folder = setup.hub.fetch("an/model", Part::Whole, &progress);
+        setup.assert_holds_the_shards(&folder.unwrap());
+        assert_eq!(setup.requests_with("range: bytes=7777-"), 1);
+        assert_eq!(last.get().0, last.get().1);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_disk_that_fills_is_named_with_the_remedy() {
+    let setup = Setup::of_llama(|_| {});
+    let (_, partial) = setup.partial_shard();
+    std::os::unix::fs::symlink("/dev/full", &partial).unwrap();
+    setup.assert_refused("an/model", "is full. Make room");
+    fs::remove_file(partial).unwrap();
+    setup.assert_holds_the_shards(&setup.fetch("an/model").unwrap());
+}
+
+#[test]
+fn a_damaged_file_in_the_cache_is_mended_by_deleting_it_or_its_link() {
+    let setup = Setup::of_llama(|_| {});
+    let folder = setup.fetch("an/model").unwrap();
+    let link = folder.join(SHARD);
+    let blob = link.canonicalize().unwrap();
+    for deleted in [&blob, &link] {
+        fs::write(&blob, &fs::read(&blob).unwrap()[..7777]).unwrap();
+        let message = Checkpoint::open(&folder).unwrap_err().to_string();
+        let remedy = format!("Delete {}", blob.display());
+        assert!(message.contains(&remedy), "{message}");
+        fs::remove_file(deleted).unwrap();
+        setup.assert_holds_the_shards(&setup.fetch("an/model").unwrap());
+    }
+}
+
+#[test]
+fn a_chat_template_that_the_cache_lacks_is_fetched_at_the_cached_commit() {
+    const TEMPLATE: &str = "chat_template.jinja";
+    let mut setup = Setup::of_llama(|folder| fs::write(folder.join(TEMPLATE), "Hi").unwrap());
+    let template = setup.fetch("an/model").unwrap().join(TEMPLATE);
+    fs::remove_file(&template).unwrap();
+    for offline in [true, false] {
+        setup.hub.offline = offline;
+        setup.fetch("an/model").unwrap();
+        assert_eq!(template.exists(), !offline);
+    }
+    assert_eq!(setup.requests_with("revision/main"), 1);
+}
+
+#[test]
+fn a_tokenizer_comes_without_the_weights() {
+    let setup = Setup::of_llama(|_| {});
+    for _ in 0..2 {
+        let folder = setup.hub.fetch("an/model", Part::Tokenizer, &|_, _| {});
+        assert!(folder.unwrap().join("tokenizer.json").exists());
+        assert_eq!(setup.requests_with("/resolve/"), 1);
+    }
+    assert_eq!(setup.requests_with("revision"), 1);
+    setup.assert_holds_the_shards(&setup.fetch("an/model").unwrap());
 }
 
 #[test]
@@ -236,11 +331,11 @@ fn a_tag_fetches_every_shard_of_its_gguf_and_no_other() {
     let blobs = setup.hub.cache.join("models--an--model/blobs");
     assert_eq!(blobs.read_dir().unwrap().count(), 0);
 
-    let first = setup.hub.fetch("an/model:bf16").unwrap();
+    let first = setup.fetch("an/model:bf16").unwrap();
     assert!(first.ends_with("c0ffee/BF16/m-BF16-00001-of-00003.gguf"));
     Checkpoint::open(&first).unwrap();
     let requests = setup.requests_with("");
-    assert_eq!(setup.hub.fetch("an/model:BF16").unwrap(), first);
+    assert_eq!(setup.fetch("an/model:BF16").unwrap(), first);
     assert_eq!(setup.requests_with(""), requests);
 }
 

@@ -117,6 +117,7 @@ fn plans_are_kept_and_greedy_steps_read_no_logits() {
         temperature: 0.0,
         ..Sampling::default()
     };
+    engine.prepare_decode(4, 100).unwrap();
     for rows in [1, 1, 3, 4, 9, 16, 1] {
         let mut output = engine.decode(&[(id, &vec![1; rows])]).unwrap();
         let likeliest = output.picks(0).unwrap()[rows - 1];
@@ -129,7 +130,7 @@ fn plans_are_kept_and_greedy_steps_read_no_logits() {
 
     let log = log.lock().unwrap();
     let rows: Vec<usize> = log.prepared.iter().map(|shape| shape.rows).collect();
-    assert_eq!((log.loads, rows, log.reads), (1, vec![1, 4, 16], 1));
+    assert_eq!((log.loads, rows, log.reads), (1, vec![4, 1, 16], 1));
 }
 
 #[test]

@@ -119,7 +119,7 @@ pub fn bench(args: &Args) -> Result<()> {
         ..options.demand()
     };
 
-    let checkpoint = rorqual::open_checkpoint(&args.model.model)?;
+    let checkpoint = rorqual::open_checkpoint(args.model.path()?)?;
     let model = rorqual_models::Model::load(&checkpoint, options.precision)?;
     let mut engine = rorqual::choose_engine(model, &options, &demand)?;
     engine.check_length(longest)?;

@@ -19,7 +19,7 @@ pub struct Args {
 
 pub fn inspect(args: &Args) -> Result<()> {
     let options = args.model.options();
-    let checkpoint = rorqual::open_checkpoint(&args.model.model)?;
+    let checkpoint = rorqual::open_checkpoint(args.model.path()?)?;
     let model = rorqual_models::Model::outline(&checkpoint, options.precision)?;
     let placed = match rorqual::choose_engine(model, &options, &options.demand()) {
         Err(error @ rorqual::Error::Device { .. }) => return Err(error.into()),

@@ -35,7 +35,7 @@ pub fn logits(args: &LogitsArgs) -> Result<()> {
 
     let mut options = args.model.options();
     options.context.get_or_insert(tokens.len());
-    let mut model = Model::open(&args.model.model, &options)?;
+    let mut model = Model::open(args.model.path()?, &options)?;
     model.engine().check(0, &tokens)?;
     let vocabulary = model.vocabulary();
     let unwritable = |cause: io::Error| anyhow!("cannot write {out}: {cause}; check --out");
@@ -74,7 +74,7 @@ pub struct PerplexityArgs {
 
 pub fn perplexity(args: &PerplexityArgs) -> Result<()> {
     let text = text::with_unix_lines(&text::read_file(&args.file)?);
-    let mut model = Model::open(&args.model.model, &args.model.options())?;
+    let mut model = Model::open(args.model.path()?, &args.model.options())?;
     let tokens = model.encode(&text)?;
     ensure!(
         tokens.len() > 1,

@@ -45,7 +45,7 @@ fn main() -> ExitCode {
     let Cli { command, verbose } = Cli::parse();
     tracing_subscriber::fmt()
         .with_max_level(if verbose { Level::DEBUG } else { Level::INFO })
-        .with_writer(io::stderr)
+        .with_writer(|| progress::Log)
         .log_internal_errors(false)
         .with_target(false)
         .with_level(false)

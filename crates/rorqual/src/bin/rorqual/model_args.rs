@@ -1,14 +1,18 @@
 //! The arguments of every command that runs a model.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 use rorqual::{Device, Options, Precision};
+use rorqual_checkpoint::hub::Part;
+
+use crate::progress;
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A .gguf file, a folder of safetensors, or a Hugging Face name (owner/name[:Q4_K_M])
-    pub model: String,
+    model: PathBuf,
     /// auto, cpu, metal, cuda or vulkan; cuda:1 picks a card
     #[arg(long, default_value = "auto", help_heading = "Model")]
     device: Device,
@@ -33,6 +37,15 @@ enum PrecisionArg {
 }
 
 impl ModelArgs {
+    /// The model's files, downloaded if need be.
+    pub fn path(&self) -> anyhow::Result<PathBuf> {
+        if !self.model.exists() {
+            // A download may take hours.
+            self.device.check()?;
+        }
+        progress::fetch(&self.model, Part::Whole)
+    }
+
     pub fn options(&self) -> Options {
         Options {
             device: self.device,

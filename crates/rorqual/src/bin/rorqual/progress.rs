@@ -1,12 +1,37 @@
 //! Progress on standard error: a bar on a terminal, and otherwise a line now and then.
 
+use std::cell::RefCell;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
+use rorqual_checkpoint::hub::{self, Part};
 use rorqual_engine::{Engine, Size};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A download of fewer bytes gets no line of its own.
+const SMALL_DOWNLOAD: u64 = 16 << 20;
+
+/// The bar on the screen, if it is still there.
+static SHOWN: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+/// Standard error, with the bar lifted while a line is written.
+pub struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let bar = SHOWN.lock().ok().and_then(|bar| bar.as_ref()?.upgrade());
+        let write = || io::stderr().write(line);
+        bar.map_or_else(write, |bar| bar.suspend(write))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 pub struct Progress {
     bar: ProgressBar,
@@ -18,6 +43,10 @@ impl Progress {
         Self::new(task, total as u64, "{pos}/{len} tokens")
     }
 
+    fn bytes(task: &'static str, total: u64) -> Self {
+        Self::new(task, total, "{bytes}/{total_bytes}")
+    }
+
     fn new(task: &'static str, total: u64, counts: &str) -> Self {
         let template = format!("{{msg}} {{wide_bar}} {counts}, {{eta}} left");
         let bar = ProgressBar::new(total)
@@ -25,6 +54,7 @@ impl Progress {
             .with_message(task)
             .with_finish(ProgressFinish::AndClear);
         bar.tick();
+        *SHOWN.lock().expect("no holder panics") = Some(bar.downgrade());
         Self {
             bar,
             last_line: Mutex::new(Instant::now()),
@@ -48,12 +78,29 @@ impl Progress {
     }
 }
 
+/// The path of a model, which is downloaded if it has a hub name and the cache lacks it.
+pub fn fetch(model: &Path, part: Part) -> anyhow::Result<PathBuf> {
+    let batch = RefCell::new(None);
+    let show = |done: u64, total: u64| {
+        let start = || {
+            tracing::info!("downloading {} of {}", Size(total), model.display());
+            Progress::bytes("downloading", total)
+        };
+        if total > SMALL_DOWNLOAD && done < total {
+            (batch.borrow_mut().get_or_insert_with(start)).set(done as usize);
+        } else {
+            batch.take();
+        }
+    };
+    Ok(hub::resolve_part(model, part, &show)?)
+}
+
 /// Says where a model runs, and loads its weights.
 pub fn load(engine: &mut Engine) -> anyhow::Result<()> {
     let (fit, start) = (*engine.fit(), Instant::now());
     let (family, device) = (engine.model().family(), engine.device());
     tracing::info!("{family} on {device}, context {} tokens", fit.context);
-    let progress = Progress::new("loading", fit.weights, "{bytes}/{total_bytes}");
+    let progress = Progress::bytes("loading", fit.weights);
     engine.load(&|bytes| progress.add(bytes))?;
     drop(progress);
     let seconds = start.elapsed().as_secs_f64();

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use rorqual::{
-    Effort, Event, Finish, Generation, Message, Model, Prompt, Release, Reply, Thinking,
+    Effort, Event, Finish, Generation, Message, Model, Prompt, Release, Reply, Speed, Thinking,
 };
 use rustyline::config::{Behavior, Config};
 use rustyline::error::ReadlineError;
@@ -114,7 +114,7 @@ impl Args {
             ReleaseArg::April => Release::April,
             ReleaseArg::July => Release::July,
         });
-        Ok(Model::open(&self.model.model, &options)?)
+        Ok(Model::open(self.model.path()?, &options)?)
     }
 
     /// The prompt for what the user says after `history`. Raw text has no history.
@@ -215,12 +215,17 @@ fn summary(reply: &Reply) -> String {
         Finish::Context => "; stopped because the context is full",
         Finish::Cancelled => "; stopped",
     };
+    // A reply of one token has no decode step to time.
+    let rate = |speed: Speed| match speed.tokens {
+        0 => String::new(),
+        _ => format!(" at {:.1} tokens/s", speed.per_second()),
+    };
     format!(
-        "prompt {} tokens{reused} at {:.1} tokens/s, reply {} tokens at {:.1} tokens/s{finish}",
+        "prompt {} tokens{reused}{}, reply {} tokens{}{finish}",
         reply.prompt.tokens,
-        reply.prompt.per_second(),
+        rate(reply.prompt),
         reply.tokens.len(),
-        reply.decode.per_second(),
+        rate(reply.decode),
     )
 }
 

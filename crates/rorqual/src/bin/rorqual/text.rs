@@ -2,11 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use rorqual::Tokenizer;
+use rorqual_checkpoint::TokenizerSource;
+use rorqual_checkpoint::hub::Part;
 use rorqual_engine::Size;
+
+use crate::progress;
 
 /// Many times any context.
 const LONGEST_INPUT: u64 = 64 << 20;
@@ -14,16 +18,12 @@ const LONGEST_INPUT: u64 = 64 << 20;
 #[derive(clap::Args)]
 pub struct TokenizeArgs {
     /// A .gguf file, a folder with a tokenizer.json, or a Hugging Face name
-    model: String,
+    model: PathBuf,
 }
 
 pub fn tokenize(args: &TokenizeArgs) -> Result<()> {
-    // A folder's tokenizer is of use even before its weights have arrived.
-    let json = Path::new(&args.model).join("tokenizer.json");
-    let tokenizer = match json.exists() {
-        true => Tokenizer::from_file(&json)?,
-        false => Tokenizer::load(&rorqual::open_checkpoint(&args.model)?.text()?.tokenizer)?,
-    };
+    let path = progress::fetch(&args.model, Part::Tokenizer)?;
+    let tokenizer = Tokenizer::load(&TokenizerSource::open(&path)?)?;
     let ids = tokenizer.encode(&read_stdin()?)?;
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&ids)?)?)
 }
