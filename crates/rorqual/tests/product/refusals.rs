@@ -2,7 +2,7 @@
 
 use rorqual_tiny::Tiny;
 
-use crate::fixtures::{Folder, rorqual};
+use crate::fixtures::{Folder, Ran, command, rorqual};
 
 #[test]
 fn missing_and_damaged_files_are_named() {
@@ -84,6 +84,12 @@ fn a_named_device_is_never_swapped() {
         rorqual("run", folder.model(), &format!("--device {device}"), "hi").refused(&[device]);
     }
     rorqual("run", folder.model(), "--threads 100000", "hi").refused(&["--threads", "1024"]);
+}
+
+#[test]
+fn an_absent_device_is_refused_before_a_download() {
+    let mut run = command("run", "an/absent-model", "--device cuda:99", "hi");
+    Ran::from(run.env("HF_HUB_OFFLINE", "1").output().unwrap()).refused(&["cuda:99"]);
 }
 
 #[test]
