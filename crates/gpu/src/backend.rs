@@ -1,14 +1,16 @@
 //! The [`Backend`] over any [`Device`].
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rorqual_kernels::{Profile, step};
+use rorqual_kernels::step::{self, StepArg};
+use rorqual_kernels::{Launch, Place, Profile, rows};
 use rorqual_ops::{
-    Backend, Buffer, Capacity, Error, KernelTime, Op, Outcome, Plan, Prepared, Result, Step,
+    Backend, Buffer, Capacity, Error, KernelTime, Op, Outcome, PAGE_TOKENS, Phase, Plan, Precision,
+    Prepared, Result, Shape, Span, Step,
 };
 
 use crate::device::{Address, Allocation, Device, Dispatch, Pipeline, Recording};
-use crate::lower::{self, lower};
+use crate::lower::{Lowered, lower};
 use crate::pipelines::Pipelines;
 use crate::program::Program;
 use crate::resident::{Inventory, Resident};
@@ -92,6 +94,55 @@ impl Gpu {
         Ok(Prepared(self.plans.len() - 1))
     }
 
+    /// Prepares launches of the caller's own, over the buffers of a plan with no operations.
+    fn prepare_launches(
+        &mut self,
+        plan: Plan,
+        launches: impl FnOnce(&Lowered, StepArg) -> Vec<Launch>,
+    ) -> Result<Prepared> {
+        let mut lowered = lower(&plan, &self.resident.inventory, self.profile)?;
+        lowered.launches = launches(
+            &lowered,
+            StepArg::new(lowered.step, plan.shape.rows, self.profile),
+        );
+        self.add(Program::new(plan, lowered))
+    }
+
+    /// Runs those on at most a page of rows. They must not touch a cache.
+    fn run_launches(&mut self, plan: Prepared, rows: usize) -> Result<Outcome> {
+        self.run_unchecked(
+            plan,
+            &[Span {
+                slot: 0,
+                pages: &[0],
+                position: 0,
+                tokens: &vec![0; rows],
+            }],
+        )
+    }
+
+    fn run_unchecked(&mut self, plan: Prepared, spans: &Step) -> Result<Outcome> {
+        let address = self.encode(plan, spans)?;
+        let recording = self.recording(plan)?;
+        let plan = &self.plans[plan.0].program.plan;
+        let rows: usize = spans.iter().map(|span| span.tokens.len()).sum();
+        let picked = plan.ops.iter().rev().find_map(|op| match op {
+            Op::Pick(pick) => Some(plan.rows(pick.logits).min(rows)),
+            _ => None,
+        });
+        let reply = self.device.run(
+            recording,
+            address,
+            &self.words,
+            step::outcome_words(plan.shape.rows),
+        )?;
+        let (faults, picks) = reply.split_at(plan.shape.rows);
+        Ok(Outcome {
+            picks: picks[..picked.unwrap_or(0)].to_vec(),
+            faults: faults[..rows].iter().map(|&flag| flag != 0).collect(),
+        })
+    }
+
     fn release_scratch(&mut self) -> Result<()> {
         for recording in self
             .plans
@@ -110,7 +161,7 @@ impl Gpu {
         self.scratch.map(|(scratch, _)| scratch).ok_or_else(lost)
     }
 
-    fn address(&self, ready: &Ready, place: rorqual_kernels::Place) -> Result<Address> {
+    fn address(&self, ready: &Ready, place: Place) -> Result<Address> {
         Ok(ready
             .program
             .address(place, &self.resident, self.scratch()?))
@@ -129,13 +180,16 @@ impl Gpu {
         Ok((self.address(ready, place)?, whole.stride))
     }
 
-    /// Checks a step and encodes it, and says where it goes.
-    fn encode(&mut self, plan: Prepared, spans: &Step) -> Result<Address> {
-        let ready = self.ready(plan)?;
-        ready
+    fn check(&self, plan: Prepared, spans: &Step) -> Result<()> {
+        self.ready(plan)?
             .program
             .plan
-            .check_step(spans, self.resident.inventory.capacity)?;
+            .check_step(spans, self.resident.inventory.capacity)
+    }
+
+    /// Encodes a step, and says where it goes.
+    fn encode(&mut self, plan: Prepared, spans: &Step) -> Result<Address> {
+        let ready = self.ready(plan)?;
         let (address, rows) = (
             self.address(ready, ready.program.lowered.step)?,
             ready.program.plan.shape.rows,
@@ -175,7 +229,7 @@ impl Backend for Gpu {
 
     fn prompt_rows(&self) -> usize {
         // Many rows share each expert's weights, but a step cannot be interrupted.
-        if self.software { 128 } else { 4096 }
+        if self.software && 0 == 0 { 128 } else { 4096 }
     }
 
     fn load(
@@ -221,25 +275,8 @@ impl Backend for Gpu {
     }
 
     fn run(&mut self, plan: Prepared, spans: &Step) -> Result<Outcome> {
-        let address = self.encode(plan, spans)?;
-        let recording = self.recording(plan)?;
-        let plan = &self.plans[plan.0].program.plan;
-        let rows: usize = spans.iter().map(|span| span.tokens.len()).sum();
-        let picked = plan.ops.iter().rev().find_map(|op| match op {
-            Op::Pick(pick) => Some(plan.rows(pick.logits).min(rows)),
-            _ => None,
-        });
-        let reply = self.device.run(
-            recording,
-            address,
-            &self.words,
-            step::outcome_words(plan.shape.rows),
-        )?;
-        let (faults, picks) = reply.split_at(plan.shape.rows);
-        Ok(Outcome {
-            picks: picks[..picked.unwrap_or(0)].to_vec(),
-            faults: faults[..rows].iter().map(|&flag| flag != 0).collect(),
-        })
+        self.check(plan, spans)?;
+        self.run_unchecked(plan, spans)
     }
 
     fn read(&mut self, plan: Prepared, output: Buffer, rows: usize) -> Result<Vec<f32>> {
@@ -261,6 +298,7 @@ impl Backend for Gpu {
     }
 
     fn profile(&mut self, plan: Prepared, spans: &Step) -> Result<Vec<KernelTime>> {
+        self.check(plan, spans)?;
         let address = self.encode(plan, spans)?;
         transfer::upload(
             &mut *self.device,
@@ -295,27 +333,36 @@ impl Backend for Gpu {
     }
 
     fn bandwidth(&mut self) -> Result<f64> {
-        let (plan, lowered, bytes) = lower::copy_probe(&self.resident.inventory, self.profile)?;
-        let rows = plan.shape.rows;
-        let probe = self.add(Program::new(plan, lowered))?;
-        let recording = self.recording(probe)?;
-        let ready = self.ready(probe)?;
-        let address = self.address(ready, ready.program.lowered.step)?;
-        let span = rorqual_ops::Span {
-            slot: 0,
-            pages: &[0],
-            position: 0,
-            tokens: &vec![0; rows],
-        };
-        step::encode(&[span], rows, &mut self.words);
-        let mut best = 0.0f64;
-        for _ in 0..3 {
+        // Copies between two buffers that are too large for any cache.
+        let (rows, width, copies) = (PAGE_TOKENS, 1 << 18, 8);
+        let mut plan = Plan::new(
+            Shape {
+                phase: Phase::Prompt,
+                rows,
+                context: rows,
+            },
+            Precision::Exact,
+        );
+        let buffers = [plan.buffer(width), plan.buffer(width)];
+        plan.outputs.extend(buffers);
+        let probe = self.prepare_launches(plan, |lowered, step| {
+            let view = |turn: usize| lowered.view(buffers[turn % 2]);
+            (0..copies)
+                .map(|turn| rows::copy(step, view(turn), view(turn + 1), false))
+                .collect()
+        })?;
+        let mut shortest = Duration::MAX;
+        for _ in 0..4 {
             let began = Instant::now();
-            self.device.run(recording, address, &self.words, 1)?;
-            best = best.max(bytes as f64 / began.elapsed().as_secs_f64());
+            self.run_launches(probe, rows)?;
+            shortest = shortest.min(began.elapsed());
         }
-        self.plans.pop();
-        self.device.discard(recording);
-        Ok(best)
+        if let Some(recording) = self.plans.pop().and_then(|probe| probe.recording) {
+            self.device.discard(recording);
+        }
+        Ok((copies * 2 * rows * width * 4) as f64 / shortest.as_secs_f64())
     }
 }
+
+#[cfg(test)]
+mod tests;

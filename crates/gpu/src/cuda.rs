@@ -1,7 +1,7 @@
 //! The CUDA host. At run time it needs the driver and NVRTC; at build time, nothing.
 
 mod graph;
-mod nvrtc;
+pub mod nvrtc;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -175,10 +175,10 @@ impl Device for Cuda {
     }
 
     fn compiler(&self) -> String {
-        format!(
-            "nvrtc-{}.{}-sm{}",
-            self.compiler.0, self.compiler.1, self.capability
-        )
+        let (major, minor) = self.compiler;
+        let options =
+            xxhash_rust::xxh3::xxh3_64(nvrtc::options(self.capability).concat().as_bytes());
+        format!("nvrtc-{major}.{minor}-{options:016x}")
     }
 
     fn compile(&self, launch: &Launch) -> Result<Compiled<Vec<u8>>> {

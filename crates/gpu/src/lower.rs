@@ -8,7 +8,7 @@ use rorqual_kernels::step::{self, StepArg};
 use rorqual_kernels::{Launch, Place, Profile, hyper, matvec, route, rows};
 use rorqual_ops::{
     Buffer, Choice, Error, Format, HyperConnect, Norm, Op, PAGE_TOKENS, Phase, Plan, Precision,
-    Result, RmsNorm, Route, Shape, WIDTH_UNIT,
+    Result, RmsNorm, Route, WIDTH_UNIT,
 };
 
 use crate::device::STAGING_BYTES;
@@ -77,32 +77,6 @@ pub fn lower(plan: &Plan, inventory: &Inventory, profile: Profile) -> Result<Low
         Some(&bytes) if bytes > u32::MAX as usize => Err(too_large(plan)),
         _ => Ok(lowering.lowered),
     }
-}
-
-/// Launches that only copy between buffers too large for any cache, and the bytes that they move.
-pub fn copy_probe(inventory: &Inventory, profile: Profile) -> Result<(Plan, Lowered, usize)> {
-    let (rows, width, copies) = (PAGE_TOKENS, 1 << 18, 8);
-    let mut plan = Plan::new(
-        Shape {
-            phase: Phase::Prompt,
-            rows,
-            context: rows,
-        },
-        Precision::Exact,
-    );
-    plan.outputs = vec![plan.buffer(width), plan.buffer(width)];
-    let mut lowering = Lowering::new(&plan, inventory, profile)?;
-    for copy in 0..copies {
-        let (from, to) = (plan.outputs[copy % 2], plan.outputs[1 - copy % 2]);
-        lowering.push(rows::copy(
-            lowering.step(from),
-            lowering.view(from),
-            lowering.view(to),
-            false,
-        ));
-    }
-    let lowered = lowering.lowered;
-    Ok((plan, lowered, copies * 2 * rows * width * 4))
 }
 
 fn too_large(plan: &Plan) -> Error {

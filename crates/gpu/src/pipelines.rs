@@ -46,6 +46,12 @@ impl Pipelines {
             .collect())
     }
 
+    /// Makes later launches of a variant run other code.
+    #[cfg(test)]
+    pub fn substitute(&mut self, variant: u64, pipeline: Pipeline) {
+        self.installed.insert(variant, pipeline);
+    }
+
     fn make(&self, device: &dyn Device, launch: &Launch) -> Result<Pipeline> {
         let name = format!("{:016x}", launch.variant);
         if let Some(kernel) = self

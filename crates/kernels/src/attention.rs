@@ -73,6 +73,9 @@ pub fn attend(
     partials: Option<Partials>,
 ) -> Option<Vec<Launch>> {
     let profile = step.profile;
+    if attention.width > 4 * profile.max_threads {
+        return None;
+    }
     let groups = attention.key_heads.unwrap_or(1);
     let group_heads = attention.heads() / groups;
     let joins_rows = partials.is_none() && attention.key_heads.is_some();
@@ -138,8 +141,10 @@ pub fn attend(
         cubes,
         arguments,
         body,
-    );
-    let join = partials.map(|partials| finish::join(step, &attention, partials, layout.keys));
+    )
+    .with_resident_threads(512);
+    let join =
+        partials.map(|partials| finish::join(step, &attention, partials, layout.keys, splits));
     Some(std::iter::once(launch).chain(join).collect())
 }
 
@@ -218,10 +223,11 @@ fn run<T: Tiles>(k: &mut Attend) {
         }
         sync_cube();
 
+        // All planes rescale or none, since some drivers make a plane's barrier the cube's.
         let mut rescaled = false;
         #[unroll]
-        for i in 0..tile.div_ceil(profile.plane) {
-            let query = first_query(layout) + (i * profile.plane + thread()) % tile;
+        for i in 0..layout.queries().div_ceil(profile.plane) {
+            let query = (i * profile.plane + thread() % profile.plane) % layout.queries();
             rescaled |= softmax.factors[query] != 1.0f32;
         }
         if plane_any(rescaled) {

@@ -7,7 +7,7 @@ use rorqual_ops::{Cache, CacheFormat, FP4_CACHE_GROUP, FP8_CACHE_GROUP};
 use crate::lanes::run_max;
 use crate::numbers::{
     Minifloat, WordPair, byte, element, from_bf16_quad, from_f16_quad, from_minifloats, peak_bits,
-    scale_exponent, to_bf16_pair, to_minifloats,
+    round_to_f16, scale_exponent, to_bf16_pair, to_minifloats,
 };
 use crate::prelude::*;
 
@@ -113,7 +113,7 @@ pub fn round_octet(
         quads.push(if comptime!(cache.format == CacheFormat::F32) {
             quad
         } else if comptime!(cache.format == CacheFormat::F16) {
-            Quad::cast_from(Vector::<f16, Const<4>>::cast_from(quad))
+            round_to_f16(quad)
         } else {
             let part = comptime!(scaled_part(cache).unwrap());
             let encoded = encode(low, high, part);

@@ -45,6 +45,10 @@ impl Launch {
         let mut code = compiled
             .source
             .replace("#include <cuda_fp16.h>", include_str!("half.cuh"));
+        // Told nothing, the compiler saves registers by issuing each load just before its use.
+        let cubes = (self.resident_threads / self.threads).max(1);
+        let bounds = format!("__launch_bounds__({}", self.threads);
+        code = code.replace(&bounds, &format!("{bounds}, {cubes}"));
         if self.profile.overlap {
             // This promises that an input never changes while the kernel runs, which would let
             // the compiler load it before the wait for its producer.

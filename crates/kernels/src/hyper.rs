@@ -80,6 +80,7 @@ pub fn hyper_connect(step: StepArg, op: HyperConnection) -> Vec<Launch> {
         arguments,
         project::expand,
     )
+    .with_resident_threads(768)
     .reading_weights(4 * outputs * STREAMS * width);
 
     let mix = MixArg {

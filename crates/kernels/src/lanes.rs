@@ -1,6 +1,7 @@
 //! Reductions over neighbouring lanes and over a cube, each in one fixed order.
 
 use crate::prelude::*;
+use crate::ptx;
 
 #[cube]
 pub fn thread() -> usize {
@@ -26,6 +27,29 @@ pub fn run_max<T: Numeric>(value: T, #[comptime] lanes: usize) -> T {
         most = max(most, plane_shuffle_xor(most, comptime!(1u32 << step)));
     }
     most
+}
+
+/// Sums each of `count` values, a power of two, over the plane. Lanes split the values between
+/// them as they go, so `values[i]` ends as the sum of value `i * plane + lane % count`.
+#[cube]
+pub fn sum_each(values: &mut Array<f32>, #[comptime] count: usize, #[comptime] profile: Profile) {
+    #[unroll]
+    for step in 0..comptime!(profile.plane.ilog2()) {
+        let distance = comptime!(1u32 << step);
+        let left = comptime!((count >> step).max(1));
+        let upper = UNIT_POS_X & distance != 0;
+        #[unroll]
+        for i in 0..left.div_ceil(2) {
+            let (first, second) = (values[2 * i], values[(2 * i + 1).min(left - 1)]);
+            let given = select(upper, first, second);
+            let taken = if profile.ptx {
+                ptx::exchange(given, distance)
+            } else {
+                plane_shuffle_xor(given, distance)
+            };
+            values[i] = select(upper, second, first) + taken;
+        }
+    }
 }
 
 /// Lets the first lane of each plane publish a value to the whole cube.

@@ -61,6 +61,8 @@ pub struct Launch {
     pub variant: u64,
     pub profile: Profile,
     pub threads: usize,
+    /// Threads that should fit on one multiprocessor, which limits the registers of each.
+    pub(crate) resident_threads: usize,
     pub cubes: [usize; 3],
     /// In the order of the parameters. None is absent.
     pub buffers: Vec<Binding>,
@@ -88,6 +90,7 @@ impl Launch {
             variant: bound.variant.finish(),
             profile,
             threads,
+            resident_threads: 512,
             cubes,
             buffers: bound.buffers,
             scalars: bound.scalars,
@@ -96,6 +99,16 @@ impl Launch {
                 let mut parameters = K::declare(&arguments, builder);
                 body(&builder.scope, &mut parameters);
             }),
+        }
+    }
+
+    pub(crate) fn with_resident_threads(self, resident_threads: usize) -> Self {
+        let mut variant = DefaultHasher::new();
+        (self.variant, resident_threads).hash(&mut variant);
+        Self {
+            variant: variant.finish(),
+            resident_threads,
+            ..self
         }
     }
 

@@ -15,6 +15,7 @@
 pub mod activations;
 pub mod attention;
 pub mod cache;
+mod codebook;
 pub mod compile;
 pub mod compress;
 pub mod heads;

@@ -3,13 +3,16 @@
 //! A plane owns a few rows of a matrix, and each lane every `plane`-th piece of them. That fixes
 //! the order of each sum, whatever else is tuned or batched.
 
+use rorqual_ops::Format;
+
 use crate::activations::{Activations, Scalars, Sink};
-use crate::lanes::{run_sum, thread};
+use crate::codebook::Codebook;
+use crate::lanes::{sum_each, thread};
 use crate::numbers::{ONES, add_dot, sum_of, swiglu};
 use crate::packing::{GROUP, Packing};
 use crate::prelude::*;
 use crate::route::{Mixture, MixtureArg};
-use crate::weights::{Codebook, PackedMatrix, Piece, Weights, has_offset};
+use crate::weights::{PackedMatrix, Piece, Weights, has_offset};
 
 /// What is multiplied, by this kernel or by [`crate::matmul`].
 #[derive(Clone, Copy)]
@@ -59,7 +62,7 @@ pub enum Routing {
 }
 
 /// Whether a matrix takes its input in the byte form.
-pub fn takes_bytes(format: rorqual_ops::Format, profile: Profile) -> bool {
+pub fn takes_bytes(format: Format, profile: Profile) -> bool {
     profile.integer_dots && Packing::of(format).integer
 }
 
@@ -169,6 +172,12 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Routing) -> Launch {
     };
     let cubes = [token_cubes, matrix.rows.div_ceil(tiling.outputs), 1];
     let threads = tiling.planes * profile.plane;
+    let resident_threads = match matrix.rows {
+        // Experts are bound by arithmetic, which more planes hide better than more registers.
+        _ if slots > 1 => 768,
+        ..1024 => 256,
+        _ => 512,
+    };
     Launch::new::<MatVec>(
         product.name(name),
         profile,
@@ -177,6 +186,7 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Routing) -> Launch {
         arguments,
         multiply::expand,
     )
+    .with_resident_threads(resident_threads)
     .reading_weights(copies * product.bytes())
 }
 
@@ -188,44 +198,42 @@ fn choose_tiling(
     slots: usize,
 ) -> Tiling {
     let matrix = product.matrix;
-    let parts = Packing::of(matrix.format).parts;
+    let packing = Packing::of(matrix.format);
     let all_rows = matrix.rows * slots * (1 + usize::from(product.up.is_some()));
+    let pieces = (matrix.columns / (GROUP * packing.parts)).div_ceil(profile.plane);
     // More rows share each load of the input, but leave fewer planes to fill the device.
-    let mut rows = match all_rows {
-        _ if parts > 1 && all_rows >= 4096 => 4,
-        16384.. => 4,
+    let rows = match all_rows {
+        _ if profile.narrow() => 2,
+        16384.. if matrix.format == Format::Iq2Xxs && tokens == 1 => 8,
+        8192.. => 4,
+        4096.. if packing.parts > 1 || tokens >= 4 => 4,
         4096.. => 2,
-        _ if tokens > 1 => 2,
+        1024.. if tokens > 1 => 2,
         _ => 1,
     };
-    if profile.narrow() {
-        rows = rows.min(2);
-    }
+    // Loads of 16 bytes that a lane has in flight. The fewer the planes, the more each needs.
+    let in_flight = match all_rows {
+        _ if profile.narrow() => 1,
+        ..1024 => 16,
+        _ => 8,
+    };
+    let most = in_flight / (rows * packing.loads * tokens.div_ceil(2));
     let outputs = match product.output.bytes {
         Some(_) => 32,
-        None => (4 * rows / terms.next_power_of_two()).max(4),
-    };
-    let pieces = (matrix.columns / (GROUP * parts)).div_ceil(profile.plane);
-    let loads = if Packing::of(matrix.format).integer {
-        1
-    } else {
-        matrix.format.block_bytes()
-    };
-    let in_flight = if profile.narrow() {
-        1
-    } else {
-        8 / (rows * loads * tokens.div_ceil(2))
+        None if terms > 2 => 2 * rows.max(2),
+        None => 4 * rows,
     };
     let tasks = terms * outputs / rows;
+    let most_planes = if slots > 1 { 8 } else { profile.max_planes() };
     Tiling {
         tokens,
         outputs,
         rows,
-        batch: (1..=in_flight)
-            .rfind(|batch| pieces % batch == 0)
+        batch: (1..=most)
+            .rfind(|&batch| pieces.is_multiple_of(batch))
             .unwrap_or(1),
         terms,
-        planes: tasks.div_ceil(tasks.div_ceil(profile.max_planes())),
+        planes: tasks.div_ceil(tasks.div_ceil(most_planes.min(profile.max_planes()))),
     }
 }
 
@@ -240,15 +248,6 @@ fn multiply(k: &mut MatVec) {
     let runs = tiling.outputs / tiling.rows;
     let (cube, first_output) = (CUBE_POS_X as usize, CUBE_POS_Y as usize * tiling.outputs);
 
-    if comptime!(!routed && 1 == 1) {
-        if thread() == 0 && cube == 0 {
-            let count = min(k.matrix.rows - first_output, tiling.outputs);
-            k.matrix.prefetch(k.matrix.row(0usize, first_output), count);
-            if gated {
-                k.up.prefetch(k.up.row(0usize, first_output), count);
-            }
-        }
-    }
     let codebook = Codebook::load(&k.matrix, &k.up);
     let active = k.step.rows();
     k.step.await_inputs();
@@ -318,13 +317,15 @@ fn multiply(k: &mut MatVec) {
                 tiling,
             );
         }
+        let count = tiling.tokens * tiling.rows;
+        sum_each(&mut totals, count, comptime!(k.step.profile));
         #[unroll]
-        for i in 0..tiling.tokens * tiling.rows {
-            let total = run_sum(totals[i], plane);
-            if thread() % plane == 0 {
-                sums[(term * tiling.tokens + i / tiling.rows) * tiling.outputs
+        for i in 0..count.div_ceil(plane) {
+            let index = i * plane + thread() % plane;
+            if index < count {
+                sums[(term * tiling.tokens + index / tiling.rows) * tiling.outputs
                     + run
-                    + i % tiling.rows] = total;
+                    + index % tiling.rows] = totals[i];
             }
         }
     }

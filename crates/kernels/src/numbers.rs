@@ -133,6 +133,27 @@ pub fn to_bf16_pair(low: f32, high: f32) -> u32 {
     round_bits(u32::reinterpret(low), 16u32) | (round_bits(u32::reinterpret(high), 16u32) << 16)
 }
 
+/// Drivers drop a conversion to f16 and back, so this does without one.
+#[cube]
+pub fn round_to_f16(quad: Quad) -> Quad {
+    let mut rounded = quad;
+    #[unroll]
+    for i in 0..4usize {
+        let size = quad.extract(i).abs();
+        // The last place of 0.5 is the step of f16's subnormals.
+        let steps = u32::reinterpret(size + 0.5f32) & 0x7ff;
+        let subnormal = u32::reinterpret(f32::cast_from(steps) * comptime!(2f32.powi(-24)));
+        let normal = round_bits(u32::reinterpret(size), 13u32) << 13;
+        let bits = select(size < comptime!(2f32.powi(-14)), subnormal, normal);
+        let bits = select(size >= 65520.0f32, INFINITY_BITS, bits);
+        rounded.insert(
+            i,
+            f32::reinterpret(bits | (u32::reinterpret(quad.extract(i)) & 0x8000_0000u32)),
+        );
+    }
+    rounded
+}
+
 /// Byte 0, which is subnormal as an f32, counts as zero.
 #[cube]
 pub fn from_e8m0(exponent: u32) -> f32 {

@@ -19,6 +19,8 @@ pub struct Packing {
     pub parts: usize,
     /// How many groups apart the parts of a piece are.
     pub interleave: usize,
+    /// Loads that a piece's values take: more than one only for floats.
+    pub loads: usize,
     /// Whether a group is an integer vector times a scale, plus an offset.
     pub integer: bool,
 }
@@ -38,13 +40,15 @@ impl Packing {
             Format::Q4K => (256, 0, whole, 2, 2),
             Format::Q6K => (256, 20, 0..192, 2, 4),
         };
+        let integer = format.block_weights() > 1;
         Self {
             header_weights,
             header_bytes,
             quants,
             parts,
             interleave,
-            integer: format.block_weights() > 1,
+            loads: if integer { 1 } else { format.block_bytes() },
+            integer,
         }
     }
 }

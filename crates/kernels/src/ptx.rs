@@ -51,6 +51,33 @@ pub fn fma_halves(a: u32, b: u32, c: u32) -> u32 {
     pair
 }
 
+/// `table[byte index of codes]`, for a table in shared memory, in two instructions.
+#[cube]
+pub fn look_up(table: &[u32], codes: u32, index: usize) -> u32 {
+    let start = generic_to_shared::<u32>(table[0..1].as_ptr());
+    let entry: u32;
+    gpu_asm!(
+        "{{ .reg .u32 at; dp4a.u32.u32 at, {codes}, {factor}, {start}; ld.shared.u32 {entry}, [at]; }}",
+        entry = out(_) entry, codes = in(_) settled::<u32>(codes),
+        factor = in(_) 4u32 << (8 * index) as u32, start = in(_) start,
+        options(nomem),
+    );
+    entry
+}
+
+/// A shuffle by a whole plane. CubeCL's asks which lanes are active, which keeps the compiler
+/// from overlapping several.
+#[cube]
+pub fn exchange(value: f32, #[comptime] distance: u32) -> f32 {
+    let other: f32;
+    gpu_asm!(
+        "shfl.sync.bfly.b32 {}, {}, {distance}, 31, 0xffffffff;",
+        out(_) other, in(_) settled::<f32>(value),
+        options(nomem),
+    );
+    other
+}
+
 /// Loads four matrices of 8 by 8 from shared memory. Each lane names one of their rows.
 #[cube]
 pub fn load_matrices(source: &[OperandQuad], at: usize, #[comptime] transposed: bool) -> Words {
@@ -64,41 +91,80 @@ pub fn load_matrices(source: &[OperandQuad], at: usize, #[comptime] transposed: 
     registers
 }
 
+#[cube]
+fn half_of(words: Words, #[comptime] half: usize) -> WordPair {
+    settled::<WordPair>(two::<u32>(
+        words.extract(2 * half),
+        words.extract(2 * half + 1),
+    ))
+}
+
 /// `sums + left * right`, where `right` is one half, of 8 columns, of a tile of 16.
 #[cube]
 pub fn mma(left: Words, right: Words, #[comptime] half: usize, sums: Quad) -> Quad {
-    let columns = two::<u32>(right.extract(2 * half), right.extract(2 * half + 1));
     let result: Quad;
     gpu_asm!(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {}, {}, {}, {};",
-        out(_) result, in(_) settled::<Words>(left), in(_) settled::<WordPair>(columns),
+        out(_) result, in(_) settled::<Words>(left), in(_) half_of(right, half),
         in(_) settled::<Quad>(sums),
         options(nomem),
     );
     result
 }
 
-/// Loads words that never change and are read once, leaving the first-level cache to others.
+/// Four [`mma`]s in a row, over 64 columns. A lane gives 16 values of two rows on the left, and
+/// the same 16 of one column on the right; which 16 those are makes no difference to the sums.
+#[cube]
+pub fn mma_group(left: &Sequence<Words>, low: Words, high: Words, sums: Quad) -> Quad {
+    let result: Quad;
+    gpu_asm!(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {d}, {a0}, {b0}, {c};",
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {d}, {a1}, {b1}, {d};",
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {d}, {a2}, {b2}, {d};",
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {d}, {a3}, {b3}, {d};",
+        d = out(_) result, c = in(_) settled::<Quad>(sums),
+        a0 = in(_) settled::<Words>(left[0]), a1 = in(_) settled::<Words>(left[1]),
+        a2 = in(_) settled::<Words>(left[2]), a3 = in(_) settled::<Words>(left[3]),
+        b0 = in(_) half_of(low, 0usize), b1 = in(_) half_of(low, 1usize),
+        b2 = in(_) half_of(high, 0usize), b3 = in(_) half_of(high, 1usize),
+        options(nomem),
+    );
+    result
+}
+
+/// A policy under which a model's weights do not push code and activations out of the cache.
+#[cube]
+fn evict_first() -> u64 {
+    let policy: u64;
+    gpu_asm!("createpolicy.fractional.L2::evict_first.b64 {}, 1.0;", out(_) policy, options(pure, nomem),);
+    settled::<u64>(policy)
+}
+
+/// Loads words that never change and are read once, leaving the caches to others.
 #[cube]
 pub fn stream(source: &[Words], index: usize) -> Words {
     let address = source[index..index + 1].as_ptr();
     let words: Words;
     gpu_asm!(
-        "ld.global.nc.L1::no_allocate.v4.u32 {}, [{}];",
-        out(_) words, in(_) address,
+        "ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {}, [{}], {};",
+        out(_) words, in(_) address, in(_) evict_first(),
         options(pure, nomem),
     );
     words
 }
 
-/// Starts bringing `count` elements into the second-level cache.
+/// Starts copying two quads to shared memory.
 #[cube]
-pub fn prefetch(source: &[Words], index: usize, count: usize) {
-    let address = source[index..index + 1].as_ptr();
+pub fn copy_octet<T: CubePrimitive>(
+    source: &[OperandQuad],
+    from: usize,
+    target: &mut [T],
+    to: usize,
+) {
+    let address = generic_to_shared::<T>(target[to..to + 1].as_ptr());
     gpu_asm!(
-        "cp.async.bulk.prefetch.L2.global [{}], {};",
-        in(_) address, in(_) count * 16,
-        options(nomem),
+        "cp.async.cg.shared.global [{}], [{}], 16;",
+        in(_) address, in(_) source[from..from + 2].as_ptr(),
     );
 }
 

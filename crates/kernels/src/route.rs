@@ -134,9 +134,15 @@ fn choose(k: &mut Route) {
         for expert in range_stepped(thread(), count, threads) {
             let key = keys[expert];
             let mut rank = 0usize;
-            #[unroll(count <= 512 && threads >= count)]
-            for other in 0..count {
-                rank += usize::cast_from(keys[other] > select(other < expert, key - 1, key));
+            for quad in 0..count.div_ceil(4) {
+                #[unroll]
+                for i in 0..4usize {
+                    let other = quad * 4 + i;
+                    if count % 4 == 0 || other < count {
+                        rank +=
+                            usize::cast_from(keys[other] > select(other < expert, key - 1, key));
+                    }
+                }
             }
             if rank < slots {
                 chosen[rank] = expert as u32;

@@ -1,12 +1,13 @@
 //! Kernels that give each row a cube of its own: embedding, norm, copy and pick.
 
 use crate::activations::{Activations, Rows, Sink};
+use crate::codebook::Codebook;
 use crate::heads::inverse_rms;
 use crate::lanes::{cube_max, cube_sum, thread};
 use crate::numbers::{add_dot, is_finite_bits, sort_key};
 use crate::packing::GROUP;
 use crate::prelude::*;
-use crate::weights::{Codebook, PackedMatrix, Weights};
+use crate::weights::{PackedMatrix, Weights};
 
 arguments! {
     struct Embed from EmbedArg {

@@ -197,6 +197,8 @@ fn score<T: Tiles>(k: &mut Score) {
 }
 
 const BINS: usize = 2048;
+/// Quads that a thread has in flight.
+const BATCH: usize = 4;
 
 arguments! {
     struct Top from TopArg {
@@ -230,7 +232,7 @@ fn top(k: &mut Top) {
         }
         terminate!();
     }
-    let (start, quads) = (CUBE_POS_X as usize * k.stride, (visible + 3) / 4);
+    let quads = (visible + 3) / 4;
 
     // Three digits, from the top, find the least key that is kept and how many of its ties are.
     let bins = Shared::<[Atomic<u32>]>::new_slice(BINS);
@@ -246,12 +248,12 @@ fn top(k: &mut Top) {
             bins[bin].store(0u32);
         }
         sync_cube();
-        for quad in range_stepped(thread(), quads, threads) {
-            let scores = k.scores[start + quad];
+        for first in range_stepped(thread(), quads, BATCH * threads) {
+            let keys = k.keys(first, threads, visible);
             #[unroll]
-            for j in 0..4usize {
-                let key = sort_key(scores.extract(j));
-                if quad * 4 + j < visible && key & known == least {
+            for j in 0..4 * BATCH {
+                let key = keys[j];
+                if key != 0 && key & known == least {
                     bins[((key & !known) >> shift) as usize].fetch_add(1u32);
                 }
             }
@@ -278,33 +280,53 @@ fn top(k: &mut Top) {
 
     // Each thread lists one stretch of the keys, so the ids come out in order.
     let stretch = (quads + (threads - 1)) / threads;
-    let (from, to) = (
-        min(thread() * stretch, quads),
-        min((thread() + 1) * stretch, quads),
-    );
+    let (from, to) = (thread() * stretch, min((thread() + 1) * stretch, quads));
+    let end = min(4 * to, visible);
     let mut greater = 0u32;
     let mut equal = 0u32;
-    for quad in from..to {
-        let scores = k.scores[start + quad];
+    for first in range_stepped(from, to, BATCH) {
+        let keys = k.keys(first, 1usize, end);
         #[unroll]
-        for j in 0..4usize {
-            let (key, seen) = (sort_key(scores.extract(j)), quad * 4 + j < visible);
-            greater += u32::cast_from(seen && key > least);
-            equal += u32::cast_from(seen && key == least);
+        for j in 0..4 * BATCH {
+            greater += u32::cast_from(keys[j] > least);
+            equal += u32::cast_from(keys[j] == least);
         }
     }
     let mut tied = cube_prefix(equal, plane, threads);
     let mut next = cube_prefix(greater, plane, threads) + min(tied, ties);
-    for quad in from..to {
-        let scores = k.scores[start + quad];
+    for first in range_stepped(from, select(greater + equal > 0, to, from), BATCH) {
+        let keys = k.keys(first, 1usize, end);
         #[unroll]
-        for j in 0..4usize {
-            let (key, seen) = (sort_key(scores.extract(j)), quad * 4 + j < visible);
-            if seen && (key > least || (key == least && tied < ties)) {
-                k.output.set_word(row, next as usize, (quad * 4 + j) as u32);
+        for j in 0..4 * BATCH {
+            let key = keys[j];
+            if key > least || (key == least && tied < ties) {
+                k.output
+                    .set_word(row, next as usize, (first * 4 + j) as u32);
                 next += 1;
             }
             tied += u32::cast_from(key == least);
         }
+    }
+}
+
+#[cube]
+impl Top {
+    /// The sort keys of a batch of quads, `step` apart. Only scores from `end` on get zero.
+    fn keys(&self, first: usize, #[comptime] step: usize, end: usize) -> Sequence<u32> {
+        let mut keys = Sequence::<u32>::new();
+        #[unroll]
+        for i in 0..BATCH {
+            let quad = first + i * step;
+            let scores = self.scores[CUBE_POS_X as usize * self.stride + min(quad, (end - 1) / 4)];
+            #[unroll]
+            for j in 0..4usize {
+                keys.push(select(
+                    quad * 4 + j < end,
+                    max(sort_key(scores.extract(j)), 1u32),
+                    0u32,
+                ));
+            }
+        }
+        keys
     }
 }

@@ -4,10 +4,10 @@
 
 use rorqual_ops::Format;
 
-use crate::lanes::thread;
+use crate::codebook::Codebook;
 use crate::numbers::{
-    E4M3_FACTOR, ONES, WordPair, byte, doubled_e2m1, element, from_bf16_quad, from_e4m3_quad,
-    from_e8m0, from_f16, from_f16_quad, from_i8_quad, spread_nibbles, two,
+    E4M3_FACTOR, byte, doubled_e2m1, element, from_bf16_quad, from_e4m3_quad, from_e8m0, from_f16,
+    from_f16_quad, from_i8_quad, spread_nibbles, two,
 };
 use crate::packing::{GROUP, Packing, row_bytes};
 use crate::prelude::*;
@@ -65,40 +65,13 @@ arguments! {
     pub struct Weights from WeightsArg {
         quants: Box<[Words]>,
         headers: Box<[u32]>,
-        grid: Box<[WordPair]>,
+        grid: Box<[u32]>,
         first_row: usize,
         rows: usize,
     } const {
         format: Format,
         columns: usize,
         profile: Profile,
-    }
-}
-
-/// IQ2_XXS's table of eight magnitudes for each code, in shared memory.
-#[derive(CubeType)]
-pub struct Codebook {
-    grid: Shared<[WordPair]>,
-}
-
-#[cube]
-impl Codebook {
-    /// Serves both matrices. The whole cube must call this.
-    pub fn load(first: &Weights, second: &Weights) -> Codebook {
-        let needed = comptime!(first.grid.bound() || second.grid.bound());
-        let mut grid =
-            Shared::<[WordPair]>::new_slice(comptime!(if needed { 256usize } else { 1 }));
-        if needed {
-            for code in range_stepped(thread(), 256usize, CUBE_DIM_X as usize) {
-                if comptime!(first.grid.bound()) {
-                    grid[code] = first.grid[code];
-                } else {
-                    grid[code] = second.grid[code];
-                }
-            }
-            sync_cube();
-        }
-        Codebook { grid }
     }
 }
 
@@ -124,14 +97,6 @@ impl Weights {
             group / (run * parts) * run + group % run,
             group / run % parts,
         )
-    }
-
-    /// Starts bringing rows into the cache, on devices that can overlap that with earlier kernels.
-    pub fn prefetch(&self, row: usize, count: usize) {
-        if comptime!(self.profile.overlap) {
-            let length = comptime!(row_bytes(self.format, self.columns).0 / 16);
-            ptx::prefetch(&self.quants, row * length, count * length);
-        }
     }
 
     fn load(&self, index: usize, #[comptime] once: bool) -> Words {
@@ -160,11 +125,7 @@ impl Weights {
             quants.push(self.load(start + block * 12 + piece % 8, once));
             quants.push(self.quants[start + block * 12 + 8 + piece % 8 / 4 * 2 + piece % 2]);
         } else {
-            let loads = comptime!(if packing.integer {
-                1
-            } else {
-                format.block_bytes()
-            });
+            let loads = packing.loads;
             #[unroll]
             for i in 0..loads {
                 quants.push(self.load(start + piece * loads + i, once && loads == 1));
@@ -227,6 +188,18 @@ pub(crate) fn has_offset(format: Format) -> bool {
 
 #[cube]
 impl Piece {
+    /// For a piece that was declared mutable, and so can carry its words around a loop.
+    pub fn take_words(&mut self, other: &Piece) {
+        #[unroll]
+        for i in 0..comptime!(other.quants.len()) {
+            self.quants[i] = other.quants[i];
+        }
+        #[unroll]
+        for i in 0..comptime!(other.scales.len()) {
+            self.scales[i] = other.scales[i];
+        }
+    }
+
     pub fn integers(&self, part: usize, codebook: &Codebook) -> Integers {
         let format = comptime!(self.format);
         if comptime!(format == Format::Q8_0) {
@@ -362,8 +335,7 @@ impl Piece {
         centred(bytes, from_e8m0(byte(self.scales[0], self.header)) * 0.5f32)
     }
 
-    /// Each 32 weights are four codes, then four times seven signs and a scale. The eighth sign
-    /// makes the number of negative weights even.
+    /// Each 32 weights are four codes, then four times seven signs and a scale.
     fn iq2_xxs(&self, part: usize, codebook: &Codebook) -> Integers {
         let codes = element::<u32>(self.quants[0], part / 2 * 2);
         let rest = element::<u32>(self.quants[0], part / 2 * 2 + 1);
@@ -371,20 +343,9 @@ impl Piece {
         #[unroll]
         for i in 0..2usize {
             let octet = part % 2 * 2 + i;
-            let magnitudes = codebook.grid[byte(codes, octet) as usize];
-            let seven = (rest >> (octet * 7) as u32) & 0x7f;
-            let signs = seven | (seven.count_ones() << 7);
-            #[unroll]
-            for half in 0..2usize {
-                // The product puts each of four bits at the bottom of a byte.
-                let negative =
-                    (((signs >> comptime!(4 * half as u32)) & 0xf) * 0x0020_4081u32) & ONES;
-                // No magnitude is zero, so no negation carries into the next byte.
-                bytes.insert(
-                    2 * i + half,
-                    (magnitudes.extract(half) ^ (negative * 0xff)) + negative,
-                );
-            }
+            let weights = codebook.octet(codes, rest, octet);
+            bytes.insert(2 * i, weights.extract(0usize));
+            bytes.insert(2 * i + 1, weights.extract(1usize));
         }
         let step = from_f16(self.scales[0], self.header) * 0.125f32;
         centred(bytes, step * f32::cast_from((rest >> 27) | 1))

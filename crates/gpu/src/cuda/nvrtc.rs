@@ -28,21 +28,27 @@ fn failed(error: impl std::fmt::Display) -> Error {
     Error::Device(format!("NVRTC: {error}"))
 }
 
-/// Makes machine code, which unlike PTX also loads on a driver a little older than NVRTC.
-pub fn compile(source: &str, capability: u32) -> Result<Vec<u8>> {
-    let source = CString::new(source).map_err(failed)?;
-    let options = [
+pub fn options(capability: u32) -> [String; 5] {
+    [
         format!("--gpu-architecture=sm_{capability}"),
         "--std=c++17".into(),
         // Left to itself, the compiler may round two variants of one kernel differently.
         "--fmad=false".into(),
-    ];
+        // Within two ulps, as on Vulkan, and without the branches of the exact forms.
+        "--prec-div=false".into(),
+        "--prec-sqrt=false".into(),
+    ]
+}
+
+/// Makes machine code, which unlike PTX also loads on a driver a little older than NVRTC.
+pub fn compile(source: &str, capability: u32) -> Result<Vec<u8>> {
+    let source = CString::new(source).map_err(failed)?;
     let program = result::create_program(&source, None).map_err(failed)?;
     // SAFETY: `program` and `source` live until `destroy_program`, the log ends in a zero, and
     // `cubin` has the size that NVRTC asks for.
     unsafe {
         let cubin = || {
-            if result::compile_program(program, &options).is_err() {
+            if result::compile_program(program, &options(capability)).is_err() {
                 let log = result::get_program_log(program).map_err(failed)?;
                 return Err(failed(CStr::from_ptr(log.as_ptr()).to_string_lossy()));
             }

@@ -3,7 +3,8 @@
 use super::keys::{Extent, entries};
 use super::{Attention, SPLITS};
 use crate::activations::Sink;
-use crate::lanes::thread;
+use crate::lanes::{run_max, run_sum, thread};
+use crate::numbers::two;
 use crate::prelude::*;
 use crate::rope::{Rope, RopeArg};
 
@@ -79,6 +80,8 @@ arguments! {
         extent: Extent,
         /// Keys in a tile.
         keys: usize,
+        /// The most that a row can use.
+        splits: usize,
     }
 }
 
@@ -87,6 +90,7 @@ pub(super) fn join(
     attention: &Attention,
     partials: Partials,
     keys: usize,
+    splits: usize,
 ) -> Launch {
     let arguments = JoinArg {
         step: step.silent(),
@@ -95,8 +99,9 @@ pub(super) fn join(
         finish: attention.finish(true),
         extent: attention.sources.extent(),
         keys,
+        splits,
     };
-    let threads = step.profile.threads_for(attention.width / 4);
+    let threads = (attention.width / 4).next_multiple_of(step.profile.plane);
     let cubes = [attention.heads(), step.room, 1];
     Launch::new::<Join>(
         "attention join",
@@ -110,56 +115,58 @@ pub(super) fn join(
 
 #[cube]
 fn join_splits(k: &mut Join) {
-    let quads = comptime!(k.finish.width / 4);
-    let keys = comptime!(k.keys);
-    let batch = comptime!(if k.step.profile.narrow() { 1 } else { 16 });
+    let (quads, keys, splits) = comptime!((k.finish.width / 4, k.keys, k.splits));
     let (head, row) = (CUBE_POS_X as usize, CUBE_POS_Y as usize);
     let rows = k.step.rows();
     let position = k.step.position(min(row, rows - 1));
+    let used = min(
+        (entries(position, comptime!(k.extent)) + (keys - 1)) / keys,
+        splits,
+    );
+    let first = (row * CUBE_COUNT_X as usize + head) * SPLITS;
     k.step.await_inputs();
     if row >= rows {
         terminate!();
     }
-    let used = min(
-        (entries(position, comptime!(k.extent)) + (keys - 1)) / keys,
-        SPLITS,
-    );
-    let first = (row * CUBE_COUNT_X as usize + head) * SPLITS;
 
-    let mut weights = Shared::<[Vector<f32, Const<2>>]>::new_slice(SPLITS);
-    for split in range_stepped(thread(), SPLITS, CUBE_DIM_X as usize) {
-        let mut pair = crate::numbers::two::<f32>(NO_PEAK, 0.0f32);
-        if split < used {
-            pair = k.weights[first + split];
-        }
-        weights[split] = pair;
+    let mut sums = Sequence::<Quad>::new();
+    #[unroll]
+    for split in 0..splits {
+        sums.push(k.sums[(first + min(split, used - 1)) * quads + min(thread(), quads - 1)]);
     }
-    sync_cube();
+    // Each plane works out the shares for itself. That of a split with no key is exactly zero.
+    let plane = comptime!(k.step.profile.plane);
+    let mut weights = Sequence::<Vector<f32, Const<2>>>::new();
     let mut peak = NO_PEAK.runtime();
     #[unroll]
-    for split in 0..SPLITS {
-        peak = max(peak, weights[split].extract(0usize));
+    for i in 0..SPLITS.div_ceil(plane) {
+        let split = i * plane + thread() % plane;
+        let pair = k.weights[first + min(split, used - 1)];
+        weights.push(if split < used {
+            pair
+        } else {
+            two::<f32>(NO_PEAK, 0.0f32)
+        });
+        peak = max(peak, pair.extract(0usize));
     }
-
-    for quad in range_stepped(thread(), quads, CUBE_DIM_X as usize) {
-        let mut total = 0.0f32;
-        let mut sum = Quad::new(0.0f32);
-        for round in 0..(used + (batch - 1)) / batch {
-            let mut loaded = Sequence::<Quad>::new();
-            #[unroll]
-            for i in 0..batch {
-                loaded.push(k.sums[(first + min(round * batch + i, used - 1)) * quads + quad]);
-            }
-            // A split that saw no key has a share of exactly zero.
-            #[unroll]
-            for i in 0..batch {
-                let pair = weights[round * batch + i];
-                let share = (pair.extract(0usize) - peak).exp();
-                total = fma(share, pair.extract(1usize), total);
-                sum = fma(Quad::new(share), loaded[i], sum);
-            }
+    peak = run_max::<f32>(peak, plane);
+    let mut total = 0.0f32;
+    let mut sum = Quad::new(0.0f32);
+    #[unroll]
+    for i in 0..splits.div_ceil(plane) {
+        let share = (weights[i].extract(0usize) - peak).exp();
+        total = fma(share, weights[i].extract(1usize), total);
+        #[unroll]
+        for lane in 0..plane.min(splits - i * plane) {
+            sum = fma(
+                Quad::new(plane_shuffle(share, lane as u32)),
+                sums[i * plane + lane],
+                sum,
+            );
         }
-        let values = sum * Quad::new(k.finish.factor(head, peak, total));
-        k.finish.put(row, position, head, quad, values);
+    }
+    let values = sum * Quad::new(k.finish.factor(head, peak, run_sum(total, plane)));
+    if thread() < quads {
+        k.finish.put(row, position, head, thread(), values);
     }
 }

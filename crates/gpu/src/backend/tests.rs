@@ -1,0 +1,250 @@
+//! Tests that need to reach single kernels.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+use rorqual_kernels::heads::{Target, Treatment, treat_heads};
+use rorqual_ops::rounding::{E2M1, e4m3_to_f32};
+use rorqual_ops::{Cache, CacheFormat, Retention, cases, testing};
+
+use super::*;
+use crate::adapters;
+use crate::cuda::nvrtc;
+
+fn open_all(apis: &[Api]) -> Vec<Gpu> {
+    let found = apis
+        .iter()
+        .flat_map(|&api| adapters(api).unwrap_or_default());
+    let gpus: Vec<Gpu> = found.map(|adapter| Gpu::open(&adapter).unwrap()).collect();
+    if gpus.is_empty() {
+        testing::skip(format_args!("there is no device for {apis:?}"));
+    }
+    gpus
+}
+
+const WIDTH: usize = 256;
+
+/// Rows that hold every code, every tie between two codes, and the values beside each, under
+/// several scales. Each run of 32 starts with the peak that sets its scale.
+fn awkward_rows(codes: &[f32]) -> Vec<f32> {
+    let ties = codes.windows(2).map(|pair| pair[0].midpoint(pair[1]));
+    let points = codes.iter().copied().chain(ties);
+    let values: Vec<f32> = points
+        .flat_map(|value| [value.next_down(), value, value.next_up()])
+        .collect();
+    let largest = codes[codes.len() - 1];
+    let mut rows = Vec::new();
+    for (scale, peak) in [
+        (1.0, largest),
+        (-1.0, largest),
+        (0.5, largest.next_up()),
+        (64.0, largest * 0.75),
+        (2e-7, largest),
+    ] {
+        for run in values.chunks(31) {
+            rows.push(peak * scale);
+            rows.extend(run.iter().map(|value| value.clamp(0.0, peak) * scale));
+            rows.resize(rows.len().next_multiple_of(32), 0.0);
+        }
+    }
+    rows.resize(rows.len().next_multiple_of(WIDTH) + WIDTH, 0.0);
+    let mut rng = fastrand::Rng::with_seed(7);
+    // Ties of BF16 and F16, among others.
+    rows.extend(
+        (0..16 * WIDTH).map(|_| f32::from_bits(((rng.f32() - 0.5) * 9.0).to_bits() & !0xfff)),
+    );
+    // Devices may flush f32 subnormals.
+    rows.iter()
+        .map(|&value| if value.is_subnormal() { 0.0 } else { value })
+        .collect()
+}
+
+#[test]
+fn cache_rounding_equals_the_reference_to_the_bit() {
+    let e4m3: Vec<f32> = (0..0x7f).map(e4m3_to_f32).collect();
+    let formats = [
+        (CacheFormat::Fp8 { tail: 0 }, &e4m3[..]),
+        (CacheFormat::Fp8 { tail: 64 }, &e4m3[..]),
+        (CacheFormat::Fp4, &E2M1[..8]),
+        (CacheFormat::F16, &e4m3[..]),
+    ];
+    for mut gpu in open_all(&[Api::Cuda, Api::Vulkan]) {
+        for (format, codes) in formats {
+            let values = awkward_rows(codes);
+            let rows = values.len() / WIDTH;
+            let mut plan = Plan::new(
+                Shape {
+                    phase: Phase::Prompt,
+                    rows,
+                    context: rows,
+                },
+                Precision::Exact,
+            );
+            let (input, output) = (plan.buffer(WIDTH), plan.buffer(WIDTH));
+            (plan.inputs, plan.outputs) = (vec![input], vec![output]);
+            let like = Some(Cache {
+                retention: Retention::Paged { ratio: 1 },
+                format,
+                width: WIDTH,
+            });
+            let prepared = gpu.prepare_launches(plan, |lowered, step| {
+                let treatment = Treatment {
+                    width: WIDTH,
+                    ..Treatment::default()
+                };
+                let target = Target::Buffer {
+                    output: lowered.view(output),
+                    like,
+                };
+                vec![treat_heads(
+                    "round",
+                    step,
+                    lowered.view(input),
+                    treatment,
+                    target,
+                )]
+            });
+            let prepared = prepared.unwrap();
+            gpu.write(prepared, input, &values).unwrap();
+            gpu.run_launches(prepared, rows).unwrap();
+
+            let mut expected = values.clone();
+            expected.chunks_mut(WIDTH).for_each(|row| format.round(row));
+            let rounded = gpu.read(prepared, output, rows).unwrap();
+            for (index, (got, wanted)) in rounded.iter().zip(&expected).enumerate() {
+                let value = values[index];
+                assert_eq!(
+                    got.to_bits(),
+                    wanted.to_bits(),
+                    "{format:?} on {}: {value:e} at {index} gave {got:e}, not {wanted:e}",
+                    gpu.name
+                );
+            }
+        }
+    }
+}
+
+fn launches_of(case: &cases::Case, profile: Profile) -> Vec<Launch> {
+    let plan = case.plan();
+    lower(&plan, &Inventory::of(&plan, Capacity::default()), profile)
+        .unwrap()
+        .launches
+}
+
+/// Turns the last float multiplication of a SPIR-V module, if it has one, into an addition.
+fn plant_fault(code: &mut [u8]) {
+    const MULTIPLY: u32 = 5 << 16 | 133;
+    const ADD: u32 = 5 << 16 | 129;
+    let words = code.as_chunks_mut::<4>().0;
+    if let Some(last) = words
+        .iter_mut()
+        .rfind(|word| u32::from_le_bytes(**word) == MULTIPLY)
+    {
+        *last = ADD.to_le_bytes();
+    }
+}
+
+#[test]
+fn a_fault_planted_in_a_kernel_fails_its_case() {
+    let targets = [
+        ("project/q8_0/decode/fast", "mat-vec"),
+        ("norm/plain/decode/fast", "norm"),
+        ("hyper_connect/tiny/decode/fast", "hyper collapse"),
+        ("route/biased/decode/fast", "route"),
+        ("compress/hadamard/prompt/exact", "compress"),
+        ("sparse_attention/rounded/decode/exact", "attention join"),
+    ];
+    let table = cases::all();
+    for mut gpu in open_all(&[Api::Vulkan]) {
+        for (name, kernel) in targets {
+            let case = table.iter().find(|case| case.name == name).unwrap();
+            case.check(&mut gpu).unwrap();
+            let profile = if name.ends_with("exact") {
+                gpu.profile.exact()
+            } else {
+                gpu.profile
+            };
+            for launch in launches_of(case, profile)
+                .iter()
+                .filter(|launch| launch.name.starts_with(kernel))
+            {
+                let mut compiled = gpu.device.compile(launch).unwrap();
+                plant_fault(&mut compiled.code);
+                gpu.pipelines
+                    .substitute(launch.variant, gpu.device.install(&compiled).unwrap());
+            }
+            assert!(
+                case.check(&mut gpu).is_err(),
+                "{name} missed a fault in {kernel}"
+            );
+            gpu.pipelines = Pipelines::new(&*gpu.device);
+        }
+    }
+}
+
+/// One variant of each kernel for each format and width, at the default precision.
+fn sample_of_kernels(profile: Profile) -> Vec<Launch> {
+    let mut sample = HashMap::new();
+    for case in cases::all()
+        .iter()
+        .filter(|case| case.name.ends_with("fast"))
+    {
+        for launch in launches_of(case, profile) {
+            let is_shape = |word: &&str| word.starts_with(char::is_numeric) && word.contains('x');
+            let kind: Vec<&str> = launch
+                .name
+                .split(' ')
+                .filter(|word| !is_shape(word))
+                .collect();
+            let formats_matter =
+                !launch.name.starts_with("expert") && !launch.name.ends_with("gate+up");
+            let key = if formats_matter {
+                kind.join(" ")
+            } else {
+                kind[..kind.len().min(2)].join(" ")
+            };
+            // The last is at the real sizes, where the table has them.
+            sample.insert((key, case.name.contains("prompt")), launch);
+        }
+    }
+    sample.into_values().collect()
+}
+
+#[test]
+fn kernels_compile_for_cuda() {
+    if let Err(cause) = nvrtc::version() {
+        return testing::skip(cause);
+    }
+    let profile = Profile::cuda(90, 227 << 10);
+    sample_of_kernels(profile).par_iter().for_each(|launch| {
+        let source = launch.cuda().unwrap();
+        assert!(
+            source.shared_bytes <= profile.shared_bytes,
+            "{}",
+            launch.name
+        );
+        let compiled = nvrtc::compile(&source.code, 90);
+        compiled.unwrap_or_else(|error| panic!("{}: {error}", launch.name));
+    });
+}
+
+#[test]
+fn kernels_translate_to_metal_within_its_shared_memory() {
+    sample_of_kernels(Profile::APPLE)
+        .par_iter()
+        .for_each(|launch| {
+            let source = launch
+                .msl()
+                .unwrap_or_else(|error| panic!("{}: {error}", launch.name));
+            assert!(
+                source.shared_bytes <= Profile::APPLE.shared_bytes,
+                "{}",
+                launch.name
+            );
+            assert!(
+                launch.threads <= Profile::APPLE.max_threads,
+                "{}",
+                launch.name
+            );
+        });
+}

@@ -1,0 +1,45 @@
+//! Every GPU of this machine passes the table of cases.
+
+use rorqual_gpu::{Api, Gpu, adapters};
+use rorqual_ops::{cases, testing};
+
+fn check(apis: &[Api], wanted: impl Fn(&str) -> bool, adapt: impl Fn(Gpu) -> Gpu) {
+    let found: Vec<_> = apis
+        .iter()
+        .flat_map(|&api| adapters(api).unwrap_or_default())
+        .collect();
+    if found.is_empty() {
+        return testing::skip(format_args!("there is no device for {apis:?}"));
+    }
+    let mut table = cases::all();
+    table.retain(|case| wanted(&case.name));
+    assert!(!table.is_empty());
+    let mut failures = Vec::new();
+    for adapter in found {
+        let mut gpu = adapt(Gpu::open(&adapter).unwrap());
+        failures.extend(table.iter().filter_map(|case| case.check(&mut gpu).err()));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+const BOTH: [Api; 2] = [Api::Cuda, Api::Vulkan];
+
+#[test]
+fn decode_kernels() {
+    check(&BOTH, |name| name.contains("/decode/"), |gpu| gpu);
+}
+
+#[test]
+fn prompt_kernels() {
+    check(&BOTH, |name| name.contains("/prompt/"), |gpu| gpu);
+}
+
+/// Its products take floats, where other profiles take bytes.
+#[test]
+fn decode_products_in_the_apple_profile() {
+    let products = ["project/", "experts/"];
+    let wanted = |name: &str| {
+        name.ends_with("/decode/fast") && products.iter().any(|op| name.starts_with(op))
+    };
+    check(&[Api::Vulkan], wanted, Gpu::with_apple_profile);
+}
