@@ -96,7 +96,8 @@ def run(command: list[object], given: bytes = b"") -> bytes:
     words = [str(word) for word in command]
     done = subprocess.run(words, input=given, capture_output=True, check=False)
     if done.returncode:
-        sys.exit(f"{' '.join(words)} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
+        log = done.stderr.decode(errors="replace")[-2000:]
+        sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{log}")
     return done.stdout
 
 
