@@ -20,8 +20,7 @@ use crate::{Adapter, Api, cuda, transfer, vulkan};
 const RESERVE_BYTES: u64 = 512 << 20;
 
 pub struct Gpu {
-    name: String,
-    software: bool,
+    adapter: Adapter,
     device: Box<dyn Device>,
     profile: Profile,
     pipelines: Pipelines,
@@ -37,7 +36,7 @@ pub struct Gpu {
 struct Ready {
     program: Program,
     pipelines: Vec<Pipeline>,
-    /// Made on first use, and again after scratch memory has moved.
+    /// Dropped when scratch memory moves, and made again on the next use.
     recording: Option<Recording>,
 }
 
@@ -48,8 +47,7 @@ impl Gpu {
             Api::Vulkan => Box::new(vulkan::Vulkan::open(adapter.index)?),
         };
         Ok(Self {
-            name: format!("{}:{} ({})", adapter.api, adapter.index, adapter.name),
-            software: adapter.software,
+            adapter: adapter.clone(),
             profile: device.profile(),
             pipelines: Pipelines::new(&*device),
             device,
@@ -91,7 +89,9 @@ impl Gpu {
             pipelines,
             recording: None,
         });
-        Ok(Prepared(self.plans.len() - 1))
+        let prepared = Prepared(self.plans.len() - 1);
+        self.recording(prepared)?;
+        Ok(prepared)
     }
 
     /// Prepares launches of the caller's own, over the buffers of a plan with no operations.
@@ -213,7 +213,10 @@ impl Gpu {
 
 impl Backend for Gpu {
     fn name(&self) -> String {
-        self.name.clone()
+        let Adapter {
+            api, index, name, ..
+        } = &self.adapter;
+        format!("{api}:{index} ({name})")
     }
 
     fn memory(&self) -> u64 {
@@ -228,8 +231,15 @@ impl Backend for Gpu {
     }
 
     fn prompt_rows(&self) -> usize {
-        // Many rows share each expert's weights, but a step cannot be interrupted.
-        if self.software && 0 == 0 { 128 } else { 4096 }
+        // Many rows share each expert's weights. But a step cannot be interrupted, and a driver
+        // that also runs a display ends one that takes seconds.
+        match self.adapter {
+            Adapter { software: true, .. } => 128,
+            Adapter {
+                api: Api::Vulkan, ..
+            } => 1024,
+            Adapter { api: Api::Cuda, .. } => 4096,
+        }
     }
 
     fn load(

@@ -298,11 +298,8 @@ impl Device for Vulkan {
 
     fn allocate(&mut self, bytes: usize) -> Result<Allocation> {
         let local = vk::MemoryPropertyFlags::DEVICE_LOCAL;
-        self.buffers.push(Some(self.context.buffer(
-            bytes.next_multiple_of(1),
-            local,
-            local,
-        )?));
+        self.buffers
+            .push(Some(self.context.buffer(bytes, local, local)?));
         Ok(Allocation(self.buffers.len() - 1))
     }
 

@@ -6,7 +6,7 @@ use rorqual_ops::STREAMS;
 use crate::activations::{Activations, Rows, Scalars, Sink};
 use crate::heads::inverse_rms;
 use crate::lanes::{run_sum, thread};
-use crate::numbers::{sigmoid, sum_of};
+use crate::numbers::{element, shared_quad, sigmoid, sum_of};
 use crate::prelude::*;
 use crate::rows::{Normed, NormedArg, RowNorm};
 
@@ -58,7 +58,7 @@ pub fn hyper_connect(step: StepArg, op: HyperConnection) -> Vec<Launch> {
     };
     let none = Activations::default();
     // A cube keeps its share of the mixer in registers, so a long prompt gives it many rows.
-    let cube_rows = ROWS * step.room.div_ceil(16 * ROWS).min(8);
+    let cube_rows = step.room.div_ceil(8).next_power_of_two().min(8 * ROWS);
     let arguments = ProjectArg {
         step,
         streams: op.streams.rows(),
@@ -279,7 +279,7 @@ impl Mix {
         let mut products = Sequence::<Quad>::new();
         #[unroll]
         for i in 0..quads {
-            products.push(crate::matvec::shared_quad(&totals, i) * scale);
+            products.push(shared_quad(&totals, i) * scale);
         }
         products
     }
@@ -352,11 +352,8 @@ fn balance(k: &mut Balance) {
     let (i, epsilon) = (thread(), k.mix.epsilon);
     if i < STREAMS {
         let post = fma(products[1], Quad::new(k.post_scale), k.mix.base[1]);
-        k.coefficients.set_float(
-            row,
-            i,
-            2.0f32 * sigmoid(crate::numbers::element::<f32>(post, i)),
-        );
+        k.coefficients
+            .set_float(row, i, 2.0f32 * sigmoid(element::<f32>(post, i)));
 
         let mut logits = products[2];
         #[unroll]

@@ -3,16 +3,19 @@
 //! A plane owns a few rows of a matrix, and each lane every `plane`-th piece of them. That fixes
 //! the order of each sum, whatever else is tuned or batched.
 
+mod dots;
+
+use dots::{Input, InputArg, dot_rows};
 use rorqual_ops::Format;
 
 use crate::activations::{Activations, Scalars, Sink};
 use crate::codebook::Codebook;
 use crate::lanes::{sum_each, thread};
-use crate::numbers::{ONES, add_dot, sum_of, swiglu};
+use crate::numbers::{shared_quad, swiglu};
 use crate::packing::{GROUP, Packing};
 use crate::prelude::*;
 use crate::route::{Mixture, MixtureArg};
-use crate::weights::{PackedMatrix, Piece, Weights, has_offset};
+use crate::weights::{PackedMatrix, Weights};
 
 /// What is multiplied, by this kernel or by [`crate::matmul`].
 #[derive(Clone, Copy)]
@@ -45,20 +48,14 @@ impl Product {
 
 /// Which expert each product uses.
 #[derive(Clone, Copy)]
-pub enum Routing {
-    Dense,
-    /// An output row for each of a token's experts.
-    Spread {
-        experts: Activations,
-        count: usize,
-    },
-    /// An input row for each of a token's experts; the output is their weighted sum plus `shared`.
-    Summed {
-        experts: Activations,
-        count: usize,
-        weights: Activations,
-        shared: Option<Activations>,
-    },
+pub struct Routing {
+    pub experts: Activations,
+    /// Experts to choose from.
+    pub count: usize,
+    /// With these weights, the input has a row for each of a token's experts, and the output is
+    /// their weighted sum plus `shared`. Without, it is the output that has those rows.
+    pub weights: Option<Activations>,
+    pub shared: Option<Activations>,
 }
 
 /// Whether a matrix takes its input in the byte form.
@@ -101,17 +98,7 @@ arguments! {
     }
 }
 
-arguments! {
-    struct Input from InputArg {
-        floats: Box<[Quad]>,
-        bytes: Box<[Words]>,
-        scales: Box<[f32]>,
-        /// In groups.
-        stride: usize,
-    } const {}
-}
-
-pub fn mat_vec(step: StepArg, product: Product, routing: Routing) -> Launch {
+pub fn mat_vec(step: StepArg, product: Product, routing: Option<Routing>) -> Launch {
     let Product {
         input,
         matrix,
@@ -119,30 +106,22 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Routing) -> Launch {
         ..
     } = product;
     let (profile, up) = (step.profile, product.up.map(|(up, _)| up));
-    let none = Activations::default();
-    let (experts, count, weights, shared) = match routing {
-        Routing::Dense => (none, 1, none, None),
-        Routing::Spread { experts, count } => (experts, count, none, None),
-        Routing::Summed {
-            experts,
-            count,
-            weights,
-            shared,
-        } => (experts, count, weights, shared),
-    };
+    let experts = routing.map(|routing| routing.experts).unwrap_or_default();
+    let weights = routing.and_then(|routing| routing.weights);
     let slots = experts.width.max(1);
-    let (tokens, terms, token_cubes) = match routing {
-        Routing::Dense => {
-            let tokens = step.room.next_power_of_two().min(8);
-            (
-                tokens,
-                1 + usize::from(up.is_some()),
-                step.room.div_ceil(tokens),
-            )
+    let (tokens, token_cubes) = match (routing, weights) {
+        (None, _) => {
+            // More tokens share each load of the weights, but leave fewer cubes to fill the device.
+            let most = (matrix.rows * step.room.div_ceil(8) / 1024)
+                .next_power_of_two()
+                .clamp(2, 8);
+            let tokens = step.room.next_power_of_two().min(most);
+            (tokens, step.room.div_ceil(tokens))
         }
-        Routing::Spread { .. } => (1, 2, step.room * slots),
-        Routing::Summed { .. } => (1, slots, step.room),
+        (Some(_), None) => (1, step.room * slots),
+        (Some(_), Some(_)) => (1, step.room),
     };
+    let terms = weights.map_or(1 + usize::from(up.is_some()), |_| slots);
     let tiling = choose_tiling(profile, &product, tokens, terms, slots);
 
     let in_bytes = [Some(matrix), up].map(|m| m.map(|m| takes_bytes(m.format, profile)));
@@ -160,15 +139,18 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Routing) -> Launch {
         limit: product.up.map_or(0.0, |(_, limit)| limit),
         group_rows: matrix.rows.next_multiple_of(32) / product.groups,
         experts: experts.scalars(),
-        last_expert: count - 1,
-        mixture: MixtureArg::new(weights, shared),
+        last_expert: routing.map_or(0, |routing| routing.count - 1),
+        mixture: MixtureArg::new(
+            weights.unwrap_or_default(),
+            routing.and_then(|routing| routing.shared),
+        ),
         output: output.sink(),
         tiling,
         slots,
     };
     let (name, copies) = match routing {
-        Routing::Dense => ("mat-vec", 1),
-        _ => ("expert mat-vec", step.room * slots),
+        None => ("mat-vec", 1),
+        Some(_) => ("expert mat-vec", step.room * slots),
     };
     let cubes = [token_cubes, matrix.rows.div_ceil(tiling.outputs), 1];
     let threads = tiling.planes * profile.plane;
@@ -206,7 +188,7 @@ fn choose_tiling(
         _ if profile.narrow() => 2,
         16384.. if matrix.format == Format::Iq2Xxs && tokens == 1 => 8,
         8192.. => 4,
-        4096.. if packing.parts > 1 || tokens >= 4 => 4,
+        4096.. if packing.parts > 1 || tokens >= 8 => 4,
         4096.. => 2,
         1024.. if tokens > 1 => 2,
         _ => 1,
@@ -353,171 +335,5 @@ fn multiply(k: &mut MatVec) {
         };
         k.output
             .put(cube * tiling.tokens + task / quads, quad, values);
-    }
-}
-
-#[cube]
-pub(crate) fn shared_quad(values: &[f32], quad: usize) -> Quad {
-    let at = quad * 4;
-    four::<f32>(values[at], values[at + 1], values[at + 2], values[at + 3])
-}
-
-/// Adds this lane's share of each token's product with each row to `totals`.
-#[cube]
-#[allow(clippy::too_many_arguments)]
-fn dot_rows(
-    matrix: &Weights,
-    expert: usize,
-    first: usize,
-    input: &Input,
-    starts: &Sequence<usize>,
-    codebook: &Codebook,
-    totals: &mut Array<f32>,
-    #[comptime] tiling: Tiling,
-) {
-    let plane = comptime!(matrix.profile.plane);
-    let parts = comptime!(Packing::of(matrix.format).parts);
-    let count = comptime!(matrix.columns / (GROUP * parts));
-    let stride = tiling.batch * plane;
-    let ragged = count % stride != 0;
-    for round in 0..count.div_ceil(stride) {
-        let mut batches = Sequence::<Sequence<Piece>>::new();
-        #[unroll]
-        for b in 0..tiling.batch {
-            let index = round * stride + b * plane + thread() % plane;
-            let index = if ragged { min(index, count - 1) } else { index };
-            let mut pieces = Sequence::<Piece>::new();
-            #[unroll]
-            for r in 0..tiling.rows {
-                pieces.push(matrix.fetch(matrix.row(expert, first + r), index, true));
-            }
-            batches.push(pieces);
-        }
-        #[unroll]
-        for b in 0..tiling.batch {
-            let index = round * stride + b * plane + thread() % plane;
-            if !ragged || index < count {
-                #[unroll]
-                for part in 0..parts {
-                    let group = matrix.group(index, part);
-                    let offset = comptime!(has_offset(matrix.format));
-                    if comptime!(takes_bytes(matrix.format, matrix.profile)) {
-                        dot_bytes(
-                            &batches[b],
-                            part,
-                            codebook,
-                            input,
-                            starts,
-                            group,
-                            totals,
-                            offset,
-                        );
-                    } else {
-                        dot_floats(
-                            &batches[b],
-                            part,
-                            codebook,
-                            input,
-                            starts,
-                            group,
-                            totals,
-                            offset,
-                        );
-                    }
-                }
-            }
-        }
-    }
-}
-
-#[cube]
-fn dot_words(a: Words, b: Words) -> f32 {
-    let mut sum = 0i32;
-    #[unroll]
-    for i in 0..4usize {
-        sum = dp4a(
-            i32::reinterpret(a.extract(i)),
-            i32::reinterpret(b.extract(i)),
-            sum,
-        );
-    }
-    f32::cast_from(sum)
-}
-
-#[cube]
-#[allow(clippy::too_many_arguments)]
-fn dot_bytes(
-    pieces: &Sequence<Piece>,
-    part: usize,
-    codebook: &Codebook,
-    input: &Input,
-    starts: &Sequence<usize>,
-    group: usize,
-    totals: &mut Array<f32>,
-    #[comptime] offset: bool,
-) {
-    let rows = comptime!(pieces.len());
-    let mut groups = Sequence::<crate::weights::Integers>::new();
-    #[unroll]
-    for r in 0..rows {
-        groups.push(pieces[r].integers(part, codebook));
-    }
-    #[unroll]
-    for t in 0..comptime!(starts.len()) {
-        let at = starts[t] + group;
-        let (bytes, scale) = (input.bytes[at], input.scales[at / 2]);
-        let sum = dot_words(bytes, Words::new(ONES));
-        #[unroll]
-        for r in 0..rows {
-            let weights = &groups[r];
-            let mut product = dot_words(weights.bytes, bytes) * weights.scale;
-            if offset {
-                product = fma(sum, weights.offset, product);
-            }
-            totals[t * rows + r] = fma(product, scale, totals[t * rows + r]);
-        }
-    }
-}
-
-#[cube]
-#[allow(clippy::too_many_arguments)]
-fn dot_floats(
-    pieces: &Sequence<Piece>,
-    part: usize,
-    codebook: &Codebook,
-    input: &Input,
-    starts: &Sequence<usize>,
-    group: usize,
-    totals: &mut Array<f32>,
-    #[comptime] offset: bool,
-) {
-    let rows = comptime!(pieces.len());
-    let mut groups = Sequence::<crate::weights::Floats>::new();
-    #[unroll]
-    for r in 0..rows {
-        groups.push(pieces[r].floats(part, codebook));
-    }
-    #[unroll]
-    for t in 0..comptime!(starts.len()) {
-        let mut quads = Sequence::<Quad>::new();
-        #[unroll]
-        for i in 0..4usize {
-            quads.push(input.floats[(starts[t] + group) * 4 + i]);
-        }
-        let sum = sum_of((quads[0] + quads[1]) + (quads[2] + quads[3]));
-        #[unroll]
-        for r in 0..rows {
-            let weights = &groups[r];
-            let mut product = 0.0f32;
-            #[unroll]
-            for i in 0..4usize {
-                product = add_dot(product, weights.quads[i], quads[i]);
-            }
-            let mut total = fma(product, weights.scale, totals[t * rows + r]);
-            if offset {
-                total = fma(sum, weights.offset, total);
-            }
-            totals[t * rows + r] = total;
-        }
     }
 }

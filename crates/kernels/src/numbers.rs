@@ -41,6 +41,12 @@ pub fn element<T: Scalar>(vector: Vector<T, Const<4>>, index: usize) -> T {
     select(index % 4 >= 2, high, low)
 }
 
+#[cube]
+pub fn shared_quad(values: &[f32], quad: usize) -> Quad {
+    let at = quad * 4;
+    four::<f32>(values[at], values[at + 1], values[at + 2], values[at + 3])
+}
+
 /// Byte `index % 4`.
 #[cube]
 pub fn byte(word: u32, index: usize) -> u32 {

@@ -134,11 +134,11 @@ fn choose(k: &mut Route) {
         for expert in range_stepped(thread(), count, threads) {
             let key = keys[expert];
             let mut rank = 0usize;
-            for quad in 0..count.div_ceil(4) {
+            for run in 0..count.div_ceil(16) {
                 #[unroll]
-                for i in 0..4usize {
-                    let other = quad * 4 + i;
-                    if count % 4 == 0 || other < count {
+                for i in 0..16usize {
+                    let other = run * 16 + i;
+                    if count % 16 == 0 || other < count {
                         rank +=
                             usize::cast_from(keys[other] > select(other < expert, key - 1, key));
                     }

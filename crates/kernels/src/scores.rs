@@ -3,7 +3,7 @@
 
 use crate::activations::Operands;
 use crate::lanes::thread;
-use crate::matvec::shared_quad;
+use crate::numbers::shared_quad;
 use crate::prelude::*;
 use crate::tiles::Tiles;
 

@@ -129,7 +129,7 @@ impl Step {
     /// Whether a later row of the step takes this row's place in a ring.
     pub fn is_overwritten(&self, row: usize, #[comptime] ring: Cache) -> bool {
         let later = row + ring.rows_each();
-        // In a kernel `&&` evaluates both sides, so the read must stay within the step.
+        // Lavapipe makes this read even when no lane needs it, so it must stay within the step.
         later < self.rows() && self.behind(min(later, self.rows() - 1)) >= ring.rows_each()
     }
 

@@ -4,7 +4,7 @@
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 
 use crate::lanes::thread;
-use crate::matvec::shared_quad;
+use crate::numbers::shared_quad;
 use crate::prelude::*;
 use crate::ptx;
 

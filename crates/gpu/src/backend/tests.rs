@@ -117,7 +117,7 @@ fn cache_rounding_equals_the_reference_to_the_bit() {
                     got.to_bits(),
                     wanted.to_bits(),
                     "{format:?} on {}: {value:e} at {index} gave {got:e}, not {wanted:e}",
-                    gpu.name
+                    gpu.name()
                 );
             }
         }

@@ -29,7 +29,7 @@ pub(super) fn first_products(op: &Op) -> Option<(Buffer, Vec<&Arc<Matrix>>)> {
 impl Lowering<'_> {
     fn dense(&mut self, step: StepArg, product: Product) {
         self.push(match self.plan.shape.phase {
-            Phase::Decode => matvec::mat_vec(step, product, Routing::Dense),
+            Phase::Decode => matvec::mat_vec(step, product, None),
             Phase::Prompt => matmul::mat_mul(step, product, None),
         });
     }
@@ -110,22 +110,19 @@ impl Lowering<'_> {
         let pairs = step.room * experts.width;
         if self.plan.shape.phase == Phase::Decode {
             let [gate_up, down] = self.swiglu(&op.networks, op.input, pairs, output)?;
-            let count = op.networks.gate.stack.len();
-            self.push(matvec::mat_vec(
-                step,
-                gate_up,
-                Routing::Spread { experts, count },
-            ));
-            self.push(matvec::mat_vec(
-                step,
-                down,
-                Routing::Summed {
-                    experts,
-                    count,
-                    weights,
-                    shared,
-                },
-            ));
+            let spread = Routing {
+                experts,
+                count: op.networks.gate.stack.len(),
+                weights: None,
+                shared: None,
+            };
+            let summed = Routing {
+                weights: Some(weights),
+                shared,
+                ..spread
+            };
+            self.push(matvec::mat_vec(step, gate_up, Some(spread)));
+            self.push(matvec::mat_vec(step, down, Some(summed)));
             return Ok(());
         }
         let (size, count) = matmul::batching(self.profile, pairs, op.networks.gate.stack.len());

@@ -8,6 +8,7 @@
 use super::{Job, MatMul, Work};
 use crate::codebook::{CODEBOOK_BYTES, Codebook};
 use crate::lanes::thread;
+use crate::matvec::Product;
 use crate::numbers::{WordPair, swiglu};
 use crate::packing::{GROUP, Packing};
 use crate::prelude::*;
@@ -29,6 +30,49 @@ pub struct Tiling {
 }
 
 impl Tiling {
+    fn choose(job: &Job) -> Option<Self> {
+        let matrix = job.product.matrix;
+        let packing = Packing::of(matrix.format);
+        let mut tiling = Self {
+            tokens: job.tokens().next_power_of_two().clamp(16, 128),
+            planes: 8,
+            rows: 4,
+            pieces: 1,
+            parts: packing.parts,
+        };
+        // A small product is cut finer, until it fills the card.
+        let too_few = |tiling: Self| {
+            let across = job.matrices() * matrix.rows / (8 * tiling.rows);
+            job.batches.is_none() && across * job.tokens().div_ceil(tiling.tokens) < BUSY_PLANES
+        };
+        let fewest_rows = 2 * job.matrices();
+        while tiling.tokens > 16 && too_few(tiling) {
+            if tiling.tokens == 64 && tiling.rows > fewest_rows {
+                tiling.rows = fewest_rows;
+            } else {
+                tiling.tokens /= 2;
+            }
+        }
+        if too_few(tiling) {
+            (tiling.planes, tiling.rows) = (4, fewest_rows);
+        }
+
+        // The deepest slab whose weights fit in registers twice, beside the sums.
+        let loads = if tiling.sums() > 64 { 4 } else { 8 };
+        let most = (loads / (tiling.rows * packing.loads)).clamp(1, 4 / tiling.parts);
+        let divides = |&pieces: &usize| matrix.columns.is_multiple_of(pieces * tiling.depth());
+        tiling.pieces = (1..=most).rfind(divides)?;
+        while tiling.shared_bytes() > job.step.profile.shared_bytes {
+            tiling.tokens /= 2;
+        }
+        Some(tiling)
+    }
+
+    /// Registers that hold a lane's sums.
+    fn sums(self) -> usize {
+        self.tokens * self.rows / 4
+    }
+
     /// Columns in a slab.
     fn depth(self) -> usize {
         4 * self.pieces * self.parts * GROUP
@@ -54,70 +98,25 @@ arguments! {
 
 /// Gives `None` for another device, or a matrix that is no whole number of slabs.
 pub fn launch(job: &Job) -> Option<Launch> {
-    let (profile, matrix) = (job.step.profile, job.product.matrix);
-    let packing = Packing::of(matrix.format);
-    let narrowest = 4 * packing.parts * GROUP;
+    let (profile, Product { matrix, up, .. }) = (job.step.profile, job.product);
     if profile.matrix_unit != MatrixUnit::Mma
-        || job
-            .product
-            .up
-            .is_some_and(|(up, _)| up.format != matrix.format)
-        || !matrix.columns.is_multiple_of(narrowest)
+        || up.is_some_and(|(up, _)| up.format != matrix.format)
     {
         return None;
     }
-    let mut tiling = Tiling {
-        tokens: job.tokens().next_power_of_two().clamp(16, 128),
-        planes: 8,
-        rows: 4,
-        pieces: 1,
-        parts: packing.parts,
-    };
-    if job.batches.is_none() {
-        let planes = |tiling: Tiling| {
-            job.matrices() * matrix.rows / (8 * tiling.rows) * job.tokens().div_ceil(tiling.tokens)
-        };
-        while tiling.tokens > 16 && planes(tiling) < BUSY_PLANES {
-            if tiling.tokens == 64 && tiling.rows > 2 * job.matrices() {
-                tiling.rows = 2
-            } else {
-                tiling.tokens /= 2
-            }
-        }
-        if planes(tiling) < BUSY_PLANES {
-            (tiling.planes, tiling.rows) = (4, 2 * job.matrices());
-        }
-    }
-    // The deepest slab whose weights fit in registers twice, beside the sums.
-    let most = if tiling.tokens * tiling.rows > 256 {
-        4
-    } else {
-        8
-    } / (tiling.rows * packing.loads);
-    tiling.pieces = (1..=most.min(4 / tiling.parts))
-        .rfind(|pieces| matrix.columns.is_multiple_of(pieces * narrowest))
-        .unwrap_or(1);
-    if tiling.shared_bytes() > profile.shared_bytes {
-        tiling.tokens /= 2;
-    }
-
+    let tiling = Tiling::choose(job)?;
     let (product, cubes) = job.divide(tiling.tokens, 8 * tiling.rows * tiling.planes);
-    let arguments = DirectArg { product, tiling };
+    let (threads, arguments) = (32 * tiling.planes, DirectArg { product, tiling });
+    let resident_threads = if tiling.sums() > 32 { 256 } else { 512 };
     let launch = Launch::new::<Direct>(
         job.name(),
         profile,
-        32 * tiling.planes,
+        threads,
         cubes,
         arguments,
         multiply::expand,
     );
-    Some(
-        launch.with_resident_threads(if tiling.tokens * tiling.rows > 128 {
-            256
-        } else {
-            512
-        }),
-    )
+    Some(launch.with_resident_threads(resident_threads))
 }
 
 #[cube]

@@ -1,0 +1,179 @@
+//! The inner loop of a matrix-vector product, on bytes or on floats.
+
+use super::{Tiling, takes_bytes};
+use crate::codebook::Codebook;
+use crate::lanes::thread;
+use crate::numbers::{ONES, add_dot, sum_of};
+use crate::packing::{GROUP, Packing};
+use crate::prelude::*;
+use crate::weights::{Floats, Integers, Piece, Weights, has_offset};
+
+arguments! {
+    pub struct Input from InputArg {
+        floats: Box<[Quad]>,
+        bytes: Box<[Words]>,
+        scales: Box<[f32]>,
+        /// In groups.
+        stride: usize,
+    } const {}
+}
+
+/// Adds this lane's share of each token's product with each row to `totals`.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+pub fn dot_rows(
+    matrix: &Weights,
+    expert: usize,
+    first: usize,
+    input: &Input,
+    starts: &Sequence<usize>,
+    codebook: &Codebook,
+    totals: &mut Array<f32>,
+    #[comptime] tiling: Tiling,
+) {
+    let plane = comptime!(matrix.profile.plane);
+    let parts = comptime!(Packing::of(matrix.format).parts);
+    let count = comptime!(matrix.columns / (GROUP * parts));
+    let stride = tiling.batch * plane;
+    let ragged = count % stride != 0;
+    for round in 0..count.div_ceil(stride) {
+        let mut batches = Sequence::<Sequence<Piece>>::new();
+        #[unroll]
+        for b in 0..tiling.batch {
+            let index = round * stride + b * plane + thread() % plane;
+            let index = if ragged { min(index, count - 1) } else { index };
+            let mut pieces = Sequence::<Piece>::new();
+            #[unroll]
+            for r in 0..tiling.rows {
+                pieces.push(matrix.fetch(matrix.row(expert, first + r), index, true));
+            }
+            batches.push(pieces);
+        }
+        #[unroll]
+        for b in 0..tiling.batch {
+            let index = round * stride + b * plane + thread() % plane;
+            if !ragged || index < count {
+                #[unroll]
+                for part in 0..parts {
+                    let group = matrix.group(index, part);
+                    let offset = comptime!(has_offset(matrix.format));
+                    if comptime!(takes_bytes(matrix.format, matrix.profile)) {
+                        dot_bytes(
+                            &batches[b],
+                            part,
+                            codebook,
+                            input,
+                            starts,
+                            group,
+                            totals,
+                            offset,
+                        );
+                    } else {
+                        dot_floats(
+                            &batches[b],
+                            part,
+                            codebook,
+                            input,
+                            starts,
+                            group,
+                            totals,
+                            offset,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cube]
+fn dot_words(a: Words, b: Words) -> f32 {
+    let mut sum = 0i32;
+    #[unroll]
+    for i in 0..4usize {
+        sum = dp4a(
+            i32::reinterpret(a.extract(i)),
+            i32::reinterpret(b.extract(i)),
+            sum,
+        );
+    }
+    f32::cast_from(sum)
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn dot_bytes(
+    pieces: &Sequence<Piece>,
+    part: usize,
+    codebook: &Codebook,
+    input: &Input,
+    starts: &Sequence<usize>,
+    group: usize,
+    totals: &mut Array<f32>,
+    #[comptime] offset: bool,
+) {
+    let rows = comptime!(pieces.len());
+    let mut groups = Sequence::<Integers>::new();
+    #[unroll]
+    for r in 0..rows {
+        groups.push(pieces[r].integers(part, codebook));
+    }
+    #[unroll]
+    for t in 0..comptime!(starts.len()) {
+        let at = starts[t] + group;
+        let (bytes, scale) = (input.bytes[at], input.scales[at / 2]);
+        let sum = dot_words(bytes, Words::new(ONES));
+        #[unroll]
+        for r in 0..rows {
+            let weights = &groups[r];
+            let mut product = dot_words(weights.bytes, bytes) * weights.scale;
+            if offset {
+                product = fma(sum, weights.offset, product);
+            }
+            totals[t * rows + r] = fma(product, scale, totals[t * rows + r]);
+        }
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn dot_floats(
+    pieces: &Sequence<Piece>,
+    part: usize,
+    codebook: &Codebook,
+    input: &Input,
+    starts: &Sequence<usize>,
+    group: usize,
+    totals: &mut Array<f32>,
+    #[comptime] offset: bool,
+) {
+    let rows = comptime!(pieces.len());
+    let mut groups = Sequence::<Floats>::new();
+    #[unroll]
+    for r in 0..rows {
+        groups.push(pieces[r].floats(part, codebook));
+    }
+    #[unroll]
+    for t in 0..comptime!(starts.len()) {
+        let mut quads = Sequence::<Quad>::new();
+        #[unroll]
+        for i in 0..4usize {
+            quads.push(input.floats[(starts[t] + group) * 4 + i]);
+        }
+        let sum = sum_of((quads[0] + quads[1]) + (quads[2] + quads[3]));
+        #[unroll]
+        for r in 0..rows {
+            let weights = &groups[r];
+            let mut product = 0.0f32;
+            #[unroll]
+            for i in 0..4usize {
+                product = add_dot(product, weights.quads[i], quads[i]);
+            }
+            let mut total = fma(product, weights.scale, totals[t * rows + r]);
+            if offset {
+                total = fma(sum, weights.offset, total);
+            }
+            totals[t * rows + r] = total;
+        }
+    }
+}
