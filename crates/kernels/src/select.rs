@@ -1,15 +1,17 @@
-//! DeepSeek's indexer: a score for each visible key, then the best of them by radix selection.
+//! DeepSeek's indexer: a score for each visible key, then the best of them.
+
+mod top;
+
+pub use top::shortlist_width;
 
 use std::ops::Range;
-
-use rorqual_ops::NO_KEY;
 
 use crate::activations::{Activations, Operands, Scalars};
 use crate::attention::Sources;
 use crate::attention::keys::Keys;
 use crate::cache::CacheRows;
-use crate::lanes::{cube_prefix, run_sum, thread};
-use crate::numbers::{is_finite_bits, peak_bits, sort_key};
+use crate::lanes::{run_sum, thread};
+use crate::numbers::{is_finite_bits, peak_bits};
 use crate::prelude::*;
 use crate::scores::{Layout, Queries, Scorer};
 use crate::tiles::{Tiles, for_matrix_unit};
@@ -24,6 +26,8 @@ pub struct Selection {
     pub rows: Range<usize>,
     /// A row for each of those, with room for every key that can be visible.
     pub scores: Activations,
+    /// The scores and the ids that a first round keeps: see [`shortlist_width`].
+    pub shortlist: Option<(Activations, Activations)>,
     pub output: Activations,
 }
 
@@ -47,14 +51,14 @@ arguments! {
 }
 
 /// Gives `None` if the heads are too many or too wide for the device.
-pub fn select_keys(step: StepArg, selection: Selection) -> Option<[Launch; 2]> {
+pub fn select_keys(step: StepArg, selection: Selection) -> Option<Vec<Launch>> {
     let Selection {
         keys,
         rows,
         scores,
         output,
         ..
-    } = selection;
+    } = selection.clone();
     let (profile, heads) = (step.profile, selection.head_weights.width);
     let query_tiles = heads.div_ceil(profile.tile()).next_power_of_two();
     let spare = |layout: Layout| 4 * (layout.keys + layout.queries()) + 256;
@@ -96,26 +100,11 @@ pub fn select_keys(step: StepArg, selection: Selection) -> Option<[Launch; 2]> {
         body,
     );
 
-    let threads = profile.threads_for(BINS / 2);
-    let arguments = TopArg {
-        step: step.silent(),
-        first_row: rows.start,
-        scores: Binding::read(scores.floats),
-        stride: scores.stride / 4,
-        wanted: output.width,
-        output: output.scalars_out(),
-        ratio: keys.cache.ratio(),
-        threads,
-    };
-    let top = Launch::new::<Top>(
-        "top-k",
-        profile,
-        threads,
-        [rows.len(), 1, 1],
-        arguments,
-        top::expand,
-    );
-    Some([score, top])
+    Some(
+        std::iter::once(score)
+            .chain(top::best_keys(step, &selection))
+            .collect(),
+    )
 }
 
 #[cube]
@@ -193,140 +182,5 @@ fn score<T: Tiles>(k: &mut Score) {
                 k.scores[CUBE_POS_Y as usize * k.stride + first / 4 + quad] = total;
             }
         }
-    }
-}
-
-const BINS: usize = 2048;
-/// Quads that a thread has in flight.
-const BATCH: usize = 4;
-
-arguments! {
-    struct Top from TopArg {
-        step: Step,
-        first_row: usize,
-        scores: Box<[Quad]>,
-        stride: usize,
-        wanted: usize,
-        output: Scalars,
-    } const {
-        ratio: usize,
-        threads: usize,
-    }
-}
-
-#[cube]
-fn top(k: &mut Top) {
-    let threads = comptime!(k.threads);
-    let plane = comptime!(k.step.profile.plane);
-    let row = k.first_row + CUBE_POS_X as usize;
-    let rows = k.step.rows();
-    let visible = (k.step.position(min(row, rows - 1)) + 1) / comptime!(k.ratio);
-    k.step.await_inputs();
-    if row >= rows {
-        terminate!();
-    }
-    if visible <= k.wanted {
-        for index in range_stepped(thread(), k.wanted, threads) {
-            k.output
-                .set_word(row, index, select(index < visible, index as u32, NO_KEY));
-        }
-        terminate!();
-    }
-    let quads = (visible + 3) / 4;
-
-    // Three digits, from the top, find the least key that is kept and how many of its ties are.
-    let bins = Shared::<[Atomic<u32>]>::new_slice(BINS);
-    let mut found = Shared::<[u32]>::new_slice(2usize);
-    let mut least = 0u32;
-    let mut ties = k.wanted as u32;
-    let own = BINS / threads;
-    #[unroll]
-    for digit in 0..3u32 {
-        let shift = comptime!(21u32.saturating_sub(11 * digit));
-        let known = comptime!(!(u32::MAX >> (11 * digit)));
-        for bin in range_stepped(thread(), BINS, threads) {
-            bins[bin].store(0u32);
-        }
-        sync_cube();
-        for first in range_stepped(thread(), quads, BATCH * threads) {
-            let keys = k.keys(first, threads, visible);
-            #[unroll]
-            for j in 0..4 * BATCH {
-                let key = keys[j];
-                if key != 0 && key & known == least {
-                    bins[((key & !known) >> shift) as usize].fetch_add(1u32);
-                }
-            }
-        }
-        sync_cube();
-        let highest = (BINS - 1) - thread() * own;
-        let mut count = 0u32;
-        for i in 0..own {
-            count += bins[highest - i].load();
-        }
-        let mut above = cube_prefix(count, plane, threads);
-        for i in 0..own {
-            let here = bins[highest - i].load();
-            if above < ties && ties <= above + here {
-                found[0] = (highest - i) as u32;
-                found[1] = ties - above;
-            }
-            above += here;
-        }
-        sync_cube();
-        least |= found[0] << shift;
-        ties = found[1];
-    }
-
-    // Each thread lists one stretch of the keys, so the ids come out in order.
-    let stretch = (quads + (threads - 1)) / threads;
-    let (from, to) = (thread() * stretch, min((thread() + 1) * stretch, quads));
-    let end = min(4 * to, visible);
-    let mut greater = 0u32;
-    let mut equal = 0u32;
-    for first in range_stepped(from, to, BATCH) {
-        let keys = k.keys(first, 1usize, end);
-        #[unroll]
-        for j in 0..4 * BATCH {
-            greater += u32::cast_from(keys[j] > least);
-            equal += u32::cast_from(keys[j] == least);
-        }
-    }
-    let mut tied = cube_prefix(equal, plane, threads);
-    let mut next = cube_prefix(greater, plane, threads) + min(tied, ties);
-    for first in range_stepped(from, select(greater + equal > 0, to, from), BATCH) {
-        let keys = k.keys(first, 1usize, end);
-        #[unroll]
-        for j in 0..4 * BATCH {
-            let key = keys[j];
-            if key > least || (key == least && tied < ties) {
-                k.output
-                    .set_word(row, next as usize, (first * 4 + j) as u32);
-                next += 1;
-            }
-            tied += u32::cast_from(key == least);
-        }
-    }
-}
-
-#[cube]
-impl Top {
-    /// The sort keys of a batch of quads, `step` apart. Only scores from `end` on get zero.
-    fn keys(&self, first: usize, #[comptime] step: usize, end: usize) -> Sequence<u32> {
-        let mut keys = Sequence::<u32>::new();
-        #[unroll]
-        for i in 0..BATCH {
-            let quad = first + i * step;
-            let scores = self.scores[CUBE_POS_X as usize * self.stride + min(quad, (end - 1) / 4)];
-            #[unroll]
-            for j in 0..4usize {
-                keys.push(select(
-                    quad * 4 + j < end,
-                    max(sort_key(scores.extract(j)), 1u32),
-                    0u32,
-                ));
-            }
-        }
-        keys
     }
 }

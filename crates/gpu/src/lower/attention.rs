@@ -213,6 +213,10 @@ impl Lowering<'_> {
             .next_multiple_of(select::SCORE_UNIT);
         let at_once = (SCORE_BYTES / (4 * width)).clamp(1, step.room);
         let scores = self.temporary(at_once, width, Forms::FLOATS);
+        let shortlist = select::shortlist_width(step.room, width, op.output.width).map(|width| {
+            let mut list = || self.temporary(at_once, width, Forms::FLOATS);
+            (list(), list())
+        });
         for start in (0..step.room).step_by(at_once) {
             let selection = Selection {
                 queries,
@@ -220,6 +224,7 @@ impl Lowering<'_> {
                 keys,
                 rows: start..(start + at_once).min(step.room),
                 scores,
+                shortlist,
                 output: self.view(op.output),
             };
             let launches = select::select_keys(step, selection);
