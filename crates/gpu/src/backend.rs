@@ -10,7 +10,7 @@ use rorqual_ops::{
 };
 
 use crate::device::{Address, Allocation, Device, Dispatch, Pipeline, Recording};
-use crate::lower::{Lowered, lower};
+use crate::lower::{Lowered, lower, too_large};
 use crate::pipelines::Pipelines;
 use crate::program::Program;
 use crate::resident::{Inventory, Resident};
@@ -80,6 +80,9 @@ impl Gpu {
             .pipelines
             .get(&*self.device, &program.lowered.launches)?;
         let bytes = program.scratch_bytes();
+        if bytes > self.device.largest_allocation() {
+            return Err(too_large(&program.plan));
+        }
         if self.scratch.is_none_or(|(_, size)| size < bytes) {
             self.release_scratch()?;
             self.scratch = Some((self.device.allocate(bytes)?, bytes));
@@ -227,7 +230,11 @@ impl Backend for Gpu {
         plan.check()?;
         let inventory = Inventory::of(plan, Capacity::default());
         let lowered = lower(plan, &inventory, self.profile)?;
-        Ok(Program::new(plan.clone(), lowered).scratch_bytes() as u64)
+        // Packing makes some formats a little larger than they are in the file.
+        let growth = inventory
+            .bytes()
+            .saturating_sub(plan.resident_bytes(Capacity::default()));
+        Ok(Program::new(plan.clone(), lowered).scratch_bytes() as u64 + growth)
     }
 
     fn prompt_rows(&self) -> usize {

@@ -79,10 +79,10 @@ pub fn lower(plan: &Plan, inventory: &Inventory, profile: Profile) -> Result<Low
     }
 }
 
-fn too_large(plan: &Plan) -> Error {
+pub fn too_large(plan: &Plan) -> Error {
     let (rows, context) = (plan.shape.rows, plan.shape.context);
     Error::Unsupported(format!(
-        "a step of {rows} rows in a context of {context} is too large for a GPU; use fewer sequences"
+        "a step of {rows} rows in a context of {context} is too large for this GPU; use fewer sequences or a shorter --context"
     ))
 }
 

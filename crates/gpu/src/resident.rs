@@ -116,6 +116,10 @@ impl Inventory {
         }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.blocks.iter().map(|&(bytes, _)| bytes as u64).sum()
+    }
+
     pub fn block_count(&self) -> usize {
         self.blocks.len()
     }

@@ -67,7 +67,7 @@ pub trait Backend: Send {
     /// Bytes that can safely go to weights, caches and scratch.
     fn memory(&self) -> u64;
 
-    /// Bytes of scratch that `plan` would need. Nothing is allocated.
+    /// Bytes that `plan` would need beyond [`Plan::resident_bytes`]. Nothing is allocated.
     fn scratch_bytes(&self, plan: &Plan) -> Result<u64>;
 
     /// The most rows that it pays to put in one prompt step.
