@@ -79,6 +79,7 @@ pub fn attend(
     let groups = attention.key_heads.unwrap_or(1);
     let group_heads = attention.heads() / groups;
     let joins_rows = partials.is_none() && attention.key_heads.is_some();
+    // More queries share each decoded key; a decode step needs the cubes instead.
     let query_tiles = match partials {
         Some(_) => 1,
         None if joins_rows => 4,
@@ -87,6 +88,7 @@ pub fn attend(
             .next_power_of_two()
             .min(4),
     };
+    // The softmax's own shared memory, with room for alignment.
     let weights_bytes = |layout: Layout| {
         let stride = profile.tile_stride(layout.keys) * 4 * profile.operand_bytes();
         layout.queries() * (stride + 4) + 4 * layout.keys + 256

@@ -3,8 +3,8 @@
 //! Each kernel is a `#[cube]` function over one struct of arguments, beside a constructor that
 //! sizes it for a [`Profile`] and returns a [`Launch`]. Nothing here touches a device.
 
-// `#[cube]` knows no iterators, `return`, let chains or `is_multiple_of`, and rewrites `a = a + b`
-// differently from `a += b`.
+// `#[cube]` knows no iterators, `div_ceil` or `is_multiple_of`, and needs a compile-time `if`
+// apart from a run-time one.
 #![allow(
     clippy::collapsible_if,
     clippy::manual_div_ceil,
