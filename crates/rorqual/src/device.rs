@@ -146,7 +146,7 @@ fn first_that_works<T>(
     let report = |refusals: &[Error]| refusals.iter().for_each(|why| tracing::warn!("{why}"));
     for api in [Api::Cuda, Api::Vulkan] {
         let adapters = rorqual_gpu::adapters(api).unwrap_or_else(|cause| {
-            tracing::warn!("not using {api:?}: {cause}");
+            tracing::warn!("not using {api}: {cause}");
             Vec::new()
         });
         for adapter in adapters.iter().filter(|adapter| !adapter.software) {
@@ -156,7 +156,7 @@ fn first_that_works<T>(
                     return Ok(accepted);
                 }
                 Ok(Err(refusal)) => refusals.push(refusal),
-                Err(cause) => tracing::warn!("not using {} with {api:?}: {cause}", adapter.name),
+                Err(cause) => tracing::warn!("not using {} with {api}: {cause}", adapter.name),
             }
         }
     }

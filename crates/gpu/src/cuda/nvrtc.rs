@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 use cudarc::nvrtc::{result, sys};
 use rorqual_ops::{Error, Result};
 
-const MISSING: &str = "an NVIDIA card is here but NVRTC (libnvrtc) is not: install NVIDIA's \
+const MISSING: &str = "an NVIDIA card is here but NVRTC (libnvrtc) 12 or later is not: install NVIDIA's \
     `cuda-nvrtc` package, `libnvrtc12` on Debian and Ubuntu, or `nvidia-cuda-nvrtc` from PyPI \
     with its lib folder on LD_LIBRARY_PATH";
 
@@ -20,6 +20,9 @@ pub fn version() -> Result<(i32, i32)> {
         sys::nvrtcVersion(&mut major, &mut minor)
             .result()
             .map_err(failed)?;
+    }
+    if major < 12 {
+        return Err(Error::Unsupported(MISSING.into()));
     }
     Ok((major, minor))
 }
