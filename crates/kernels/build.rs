@@ -19,7 +19,12 @@ fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> std::io::Result<()> {
 
 fn main() -> std::io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    for path in ["src", "../ops/src/cache.rs", "../ops/src/format.rs"] {
+    for path in [
+        "src",
+        "../ops/src/cache.rs",
+        "../ops/src/format.rs",
+        "../ops/src/rounding.rs",
+    ] {
         println!("cargo::rerun-if-changed={path}");
         hash_tree(Path::new(path), &mut hasher)?;
     }

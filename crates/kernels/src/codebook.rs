@@ -73,6 +73,7 @@ impl Codebook {
                     table[2 * code + 1] = high;
                 }
             }
+            // The index is always 0. Going through memory hides the constant from the compiler.
             positive =
                 source.grid[thread() / 1024] ^ comptime!(IQ2_XXS_GRID[0] as u32 ^ 0x002b_1908);
             sync_cube();

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 use half::f16;
+use rorqual_ops::rounding::{E2M1_MAX, E4M3_MAX, FP4_LEAST_PEAK, FP8_LEAST_PEAK};
 
 pub type Quad = Vector<f32, Const<4>>;
 pub type Words = Vector<u32, Const<4>>;
@@ -224,8 +225,8 @@ impl Minifloat {
     /// Mantissa bits, exponent bias, the largest value, and the least peak that a scale allows for.
     fn facts(self) -> (u32, u32, f32, f32) {
         match self {
-            Self::E4m3 => (3, 7, 448.0, 1e-4),
-            Self::E2m1 => (1, 1, 6.0, 6.0 * f32::MIN_POSITIVE),
+            Self::E4m3 => (3, 7, E4M3_MAX, FP8_LEAST_PEAK),
+            Self::E2m1 => (1, 1, E2M1_MAX, FP4_LEAST_PEAK),
         }
     }
 }

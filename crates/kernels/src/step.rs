@@ -43,13 +43,9 @@ pub fn encode(spans: &[Span], capacity: usize, words: &mut Vec<u32>) {
             record[PAGES] = pages;
             words.extend(record.map(|field| field as u32));
         }
-        pages += used_pages(span).len();
+        pages += span.pages.len();
     }
-    words.extend(spans.iter().flat_map(used_pages));
-}
-
-fn used_pages<'a>(span: &Span<'a>) -> &'a [u32] {
-    &span.pages[..(span.position + span.tokens.len()).div_ceil(rorqual_ops::PAGE_TOKENS)]
+    words.extend(spans.iter().flat_map(|span| span.pages));
 }
 
 arguments! {
