@@ -41,7 +41,7 @@ pub fn map(path: &Path) -> Result<Bytes> {
             "this is a web page, not the file itself. Download it again, by its direct link";
         return Err(Error::refused(path, problem));
     }
-    Ok(Bytes::new(bytes))
+    Ok(Bytes::mapped(bytes, path))
 }
 
 /// A UTF-8 file, without the byte order mark and carriage returns that an editor may have added.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rorqual_ops::{Bytes, Format, Stored};
 
@@ -66,16 +66,14 @@ impl Tensor {
 #[derive(Default)]
 pub struct Tensors {
     by_key: HashMap<String, Tensor>,
-    files: Vec<(PathBuf, Bytes)>,
     /// As the files list them, where scales are tensors of their own.
     pub count: usize,
     pub bytes: u64,
 }
 
 impl Tensors {
-    /// Adds `tensors`, which are views of the mapped `file`.
-    pub fn add(&mut self, path: &Path, file: Bytes, tensors: Vec<Tensor>) -> Result<()> {
-        self.files.push((path.to_owned(), file));
+    /// Adds `tensors`, which are views of the file at `path`.
+    pub fn add(&mut self, path: &Path, tensors: Vec<Tensor>) -> Result<()> {
         for tensor in tensors {
             self.count += 1;
             self.bytes += tensor.bytes() as u64;
@@ -116,13 +114,5 @@ impl Tensors {
                 None => drop(self.by_key.insert(key, part)),
             }
         }
-    }
-
-    /// The file that `bytes` are a view of, and their offset in it.
-    pub fn locate(&self, bytes: &[u8]) -> Option<(&Path, u64)> {
-        self.files.iter().find_map(|(path, file)| {
-            let offset = bytes.as_ptr().addr().checked_sub(file.as_ptr().addr())?;
-            (offset < file.len()).then_some((&**path, offset as u64))
-        })
     }
 }

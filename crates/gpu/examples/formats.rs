@@ -138,6 +138,7 @@ fn experts(gpu: &mut Gpu, format: Format) -> rorqual_ops::Result<f64> {
             weights,
             networks,
             shared: None,
+            forecast: None,
             output,
         });
         output

@@ -76,6 +76,7 @@ fn plan(rng: &mut Rng) -> Plan {
             limit,
         },
         shared: None,
+        forecast: None,
         output: mixed,
     });
 

@@ -238,6 +238,7 @@ impl Mixture {
             weights,
             networks: self.experts.clone(),
             shared,
+            forecast: None,
             output,
         });
         output

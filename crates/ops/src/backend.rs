@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Buffer, CacheRun, Capacity, Plan};
+use crate::{Buffer, CacheRun, Capacity, Plan, Precision, SwiGlu, Traffic};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,6 +56,20 @@ pub struct KernelTime {
     pub bytes: u64,
 }
 
+/// Some of one layer's experts in a decode step, for the CPU to compute beside a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertShare<'a> {
+    pub networks: &'a SwiGlu,
+    pub precision: Precision,
+    /// Whole rows, end to end.
+    pub input: &'a [f32],
+    /// As many for each row. Those below `first` or out of range are left out.
+    pub experts: &'a [u32],
+    /// One for each of `experts`.
+    pub weights: &'a [f32],
+    pub first: usize,
+}
+
 /// A device that runs plans.
 ///
 /// Plans share scratch memory, so the outputs of a step last until the next `prepare`, `write`
@@ -66,6 +80,11 @@ pub trait Backend: Send {
 
     /// Bytes that can safely go to weights, caches and scratch.
     fn memory(&self) -> u64;
+
+    /// Whether that memory is the host's, as for the CPU and an Apple GPU.
+    fn shares_memory(&self) -> bool {
+        true
+    }
 
     /// Bytes that `plan` would need beyond [`Plan::resident_bytes`]. Nothing is allocated.
     fn scratch_bytes(&self, plan: &Plan) -> Result<u64>;
@@ -115,6 +134,23 @@ pub trait Backend: Send {
     /// Kernel launches in one step, on a device that has them.
     fn dispatches(&self, _plan: Prepared) -> Option<usize> {
         None
+    }
+
+    /// Counts since `load`, if routed experts are paged.
+    fn traffic(&self) -> Option<Traffic> {
+        None
+    }
+
+    /// The `cpu_percent` of [`crate::ExpertSource::Memory`] that `load` settled on.
+    fn cpu_percent(&self) -> u8 {
+        0
+    }
+
+    /// Gives each row's weighted sum of a share of experts, read where they lie. It needs no
+    /// `load`, and a row's result does not depend on the others.
+    fn assist(&mut self, _share: &ExpertShare, _output: &mut [f32]) -> Result<()> {
+        let reason = format!("{} cannot compute experts for another device", self.name());
+        Err(Error::Unsupported(reason))
     }
 
     /// Measures how many bytes a second the device reads from its memory.

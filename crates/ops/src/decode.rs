@@ -4,7 +4,7 @@ mod codebooks;
 mod indexed;
 mod linear;
 
-pub use codebooks::{Codebook, IQ2_XXS_GRID, IQ4_LEVELS};
+pub use codebooks::{Codebook, IQ4_LEVELS};
 use half::f16;
 pub use indexed::with_parity;
 pub use linear::q4_k_scale_and_minimum;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Capacity, Matrix, Op, Plan};
+use crate::{Capacity, Matrix, Op, Plan, SwiGlu};
 
 fn matrix_bytes<'a>(matrices: impl IntoIterator<Item = &'a Arc<Matrix>>) -> usize {
     matrices.into_iter().map(|m| m.bytes_each()).sum()
@@ -40,11 +40,23 @@ impl Plan {
         self.ops.iter().map(bytes).sum()
     }
 
-    /// Bytes of the weights as stored, and of the packed caches. Scratch is not counted.
+    /// Bytes of all routed experts, as stored.
+    pub fn expert_bytes(&self) -> u64 {
+        let matrices = self.expert_layers().into_iter().flat_map(SwiGlu::matrices);
+        matrices.map(|matrix| matrix.bytes() as u64).sum()
+    }
+
+    /// Bytes of the weights as stored, and of the packed caches. Routed experts that are paged
+    /// count as their cache. Scratch is not counted.
     pub fn resident_bytes(&self, capacity: Capacity) -> u64 {
         let matrices: usize = self.matrices().iter().map(|matrix| matrix.bytes()).sum();
         let caches = self.caches().into_iter();
         let caches: usize = caches.map(|c| c.rows(capacity) * c.row_bytes()).sum();
-        (matrices + caches + slice_bytes(self.vectors()) + slice_bytes(self.expert_tables())) as u64
+        let small = slice_bytes(self.vectors()) + slice_bytes(self.expert_tables());
+        let whole = (matrices + caches + small) as u64;
+        match self.placement.paging.filter(|_| self.expert_bytes() > 0) {
+            Some(paging) => whole - self.expert_bytes() + paging.cache_bytes,
+            None => whole,
+        }
     }
 }

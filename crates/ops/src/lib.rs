@@ -21,6 +21,7 @@ mod footprint;
 mod format;
 mod op;
 mod operands;
+mod placement;
 mod plan;
 pub mod reference;
 pub mod rounding;
@@ -35,6 +36,7 @@ pub use cache::*;
 pub use format::*;
 pub use op::*;
 pub use operands::identity;
+pub use placement::*;
 pub use plan::*;
 pub use weights::*;
 

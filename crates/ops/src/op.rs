@@ -215,6 +215,15 @@ pub struct Route {
     pub weights: Buffer,
 }
 
+/// The experts that the next layer is likely to choose. It changes no result.
+#[derive(Clone, Debug)]
+pub struct Forecast {
+    /// u32 values, which may be out of range.
+    pub experts: Buffer,
+    /// The next layer's.
+    pub networks: SwiGlu,
+}
+
 /// The weighted sum of the routed experts in the order listed, then plus `shared`.
 #[derive(Clone, Debug)]
 pub struct Experts {
@@ -224,6 +233,8 @@ pub struct Experts {
     pub weights: Buffer,
     pub networks: SwiGlu,
     pub shared: Option<Buffer>,
+    /// Added by [`crate::Plan::placed`].
+    pub forecast: Option<Forecast>,
     pub output: Buffer,
 }
 

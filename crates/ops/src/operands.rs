@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{
-    Buffer, Cache, Choice, Draw, Fold, Matrix, Op, Plan, Route, SwiGlu, Vector, Weighting,
+    Buffer, Cache, Choice, Draw, Experts, Fold, Matrix, Op, Plan, Route, SwiGlu, Vector, Weighting,
 };
 
 /// What a back end knows a weight or a cache by. It is unique for as long as the `Arc` lives.
@@ -29,6 +29,12 @@ impl Choice {
             Self::InGroups { bias, .. } => Some(bias),
             Self::ByToken { .. } => None,
         }
+    }
+}
+
+impl Experts {
+    pub fn forecast_ids(&self) -> Option<Buffer> {
+        self.forecast.as_ref().map(|forecast| forecast.experts)
     }
 }
 
@@ -64,7 +70,10 @@ impl Op {
             Self::Project(op) => vec![op.input],
             Self::FeedForward(op) => vec![op.input],
             Self::Route(op) => vec![op.logits],
-            Self::Experts(op) => list([op.input, op.experts, op.weights], op.shared),
+            Self::Experts(op) => list(
+                [op.input, op.experts, op.weights],
+                list(op.shared, op.forecast_ids()),
+            ),
             Self::Attention(op) => vec![op.queries, op.keys, op.values],
             Self::Compress(op) => vec![op.values, op.gates],
             Self::Store(op) => vec![op.input],
@@ -116,7 +125,7 @@ impl Op {
     pub fn ids(&self) -> Vec<Buffer> {
         match self {
             Self::Route(op) => vec![op.experts],
-            Self::Experts(op) => vec![op.experts],
+            Self::Experts(op) => list([op.experts], op.forecast_ids()),
             Self::Select(op) => list(
                 [op.output],
                 op.within.or(op.best_blocks).map(|blocks| blocks.ids),
@@ -219,6 +228,18 @@ fn distinct<'a, T: ?Sized>(all: impl Iterator<Item = &'a Arc<T>>) -> Vec<&'a Arc
 impl Plan {
     pub fn matrices(&self) -> Vec<&Arc<Matrix>> {
         distinct(self.ops.iter().flat_map(Op::matrices))
+    }
+
+    /// The routed experts of each layer, once, in the order of first use.
+    pub fn expert_layers(&self) -> Vec<&SwiGlu> {
+        let mut seen = HashSet::new();
+        let layers = self.ops.iter().filter_map(|op| match op {
+            Op::Experts(op) => Some(&op.networks),
+            _ => None,
+        });
+        layers
+            .filter(|it| seen.insert(identity(&it.gate)))
+            .collect()
     }
 
     pub fn caches(&self) -> Vec<&Arc<Cache>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Matrix, Op, Project};
+use crate::{Matrix, Op, Placement, Project};
 
 /// Which family of kernels a plan uses. The two may differ by rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +60,7 @@ pub struct Plan {
     pub inputs: Vec<Buffer>,
     /// Buffers that the host may read after a step. The memory of all others is reused.
     pub outputs: Vec<Buffer>,
+    pub placement: Placement,
 }
 
 impl Plan {
@@ -71,6 +72,7 @@ impl Plan {
             ops: Vec::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
+            placement: Placement::default(),
         }
     }
 

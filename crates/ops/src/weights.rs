@@ -1,6 +1,7 @@
 //! Weights, as views of the bytes that a file holds.
 
 use std::ops::{Deref, Range};
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use crate::Format;
@@ -10,13 +11,32 @@ use crate::Format;
 pub struct Bytes {
     owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
     range: Range<usize>,
+    /// The file that `owner` maps.
+    path: Option<Arc<Path>>,
 }
 
 impl Bytes {
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         let range = 0..owner.as_ref().len();
         let owner = Arc::new(owner);
-        Self { owner, range }
+        Self {
+            owner,
+            range,
+            path: None,
+        }
+    }
+
+    /// `mapping` shows the whole of the file at `path`.
+    pub fn mapped(mapping: impl AsRef<[u8]> + Send + Sync + 'static, path: &Path) -> Self {
+        Self {
+            path: Some(path.into()),
+            ..Self::new(mapping)
+        }
+    }
+
+    /// The file that these bytes are mapped from, and where they start in it.
+    pub fn file(&self) -> Option<(&Path, u64)> {
+        Some((self.path.as_deref()?, self.range.start as u64))
     }
 
     /// All that these bytes are a part of, such as the mapped file.
@@ -28,8 +48,8 @@ impl Bytes {
     pub fn slice(&self, range: Range<usize>) -> Option<Self> {
         self.get(range.clone())?;
         Some(Self {
-            owner: self.owner.clone(),
             range: self.range.start + range.start..self.range.start + range.end,
+            ..self.clone()
         })
     }
 }
@@ -64,6 +84,12 @@ pub struct Stored {
     pub scales: Bytes,
     /// Empty unless the format is [`Format::Affine`].
     pub biases: Bytes,
+}
+
+impl Stored {
+    pub fn arrays(&self) -> [&Bytes; 3] {
+        [&self.values, &self.scales, &self.biases]
+    }
 }
 
 /// A `[rows, columns]` matrix, or one such matrix for each expert.

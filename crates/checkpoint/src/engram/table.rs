@@ -45,10 +45,9 @@ impl Table {
         if format.scales().is_some_and(|tile| tile.rows > 1) {
             return Err(by_rows());
         }
-        let stored = &tensor.stored;
-        let arrays = [&stored.values, &stored.scales, &stored.biases];
+        let arrays = tensor.stored.arrays();
         let open = |bytes: &&rorqual_ops::Bytes| {
-            let (path, offset) = weights.source.tensors.locate(bytes).ok_or_else(by_rows)?;
+            let (path, offset) = bytes.file().ok_or_else(by_rows)?;
             let file = File::open(path).map_err(Error::io(path))?;
             // Reading ahead would fill the page cache with rows that nobody asked for.
             #[cfg(target_os = "linux")]

@@ -29,7 +29,7 @@ pub fn open(path: &Path) -> Result<(Keys, Tensors)> {
     let mut tensors = Tensors::default();
     for shard in shards {
         let all = shard.tensors()?;
-        tensors.add(&shard.path, shard.file, all)?;
+        tensors.add(&shard.path, all)?;
     }
     dialects::attach_scales(&mut tensors);
     if !is_drafter(&keys, &tensors) {

@@ -6,7 +6,7 @@ mod scales;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use rorqual_ops::{Bytes, Format};
+use rorqual_ops::Format;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 
@@ -49,16 +49,15 @@ pub fn open(folder: &Path) -> Result<(Keys, Tensors)> {
     let shards = shards(folder, &mut keys)?;
     let mut tensors = Tensors::default();
     for path in &shards {
-        let (file, all) = read_shard(path)?;
-        tensors.add(path, file, all)?;
+        tensors.add(path, read_shard(path)?)?;
     }
     // These are shards of the original release, of which only the tables count.
     let tables = table_files(&keys)?.into_iter().map(|it| folder.join(it));
     for path in tables.filter(|path| !shards.contains(path)) {
         files::require_shards(std::slice::from_ref(&path))?;
-        let (file, mut all) = read_shard(&path)?;
+        let mut all = read_shard(&path)?;
         all.retain(|tensor| tensor.name.contains(".engram.embed."));
-        tensors.add(&path, file, all)?;
+        tensors.add(&path, all)?;
     }
     scales::attach(&mut tensors, &config::Groups::read(&keys)?);
     Ok((keys, tensors))
@@ -124,7 +123,7 @@ fn shards(folder: &Path, config: &mut Keys) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn read_shard(path: &Path) -> Result<(Bytes, Vec<Tensor>)> {
+fn read_shard(path: &Path) -> Result<Vec<Tensor>> {
     let file = files::map(path)?;
     let wrong_length = || {
         let length = file.len();
@@ -154,6 +153,5 @@ fn read_shard(path: &Path) -> Result<(Bytes, Vec<Tensor>)> {
         };
         Ok(Tensor::new(name, kind, info.shape.clone(), values))
     });
-    let tensors = tensors.collect::<Result<_>>()?;
-    Ok((file, tensors))
+    tensors.collect()
 }

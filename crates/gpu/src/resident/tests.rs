@@ -146,6 +146,7 @@ fn a_stack_that_lies_end_to_end_needs_no_directory() {
         weights,
         networks,
         shared: None,
+        forecast: None,
         output,
     });
     plan.outputs.push(output);

@@ -353,6 +353,7 @@ impl Router {
             weights,
             networks,
             shared,
+            forecast: None,
             output,
         });
     }

@@ -69,16 +69,6 @@ impl Format {
     }
 }
 
-/// [`Codebook::bytes`] of every entry of [`Codebook::IQ2_XXS`].
-pub const IQ2_XXS_GRID: [u64; 256] = {
-    let (mut grid, mut index) = ([0; 256], 0);
-    while index < grid.len() {
-        grid[index] = Codebook::IQ2_XXS.bytes(index);
-        index += 1;
-    }
-    grid
-};
-
 /// Reads four hexadecimal digits an entry.
 const fn entries<const N: usize>(digits: &str) -> [u16; N] {
     assert!(digits.len() == 4 * N);

@@ -66,6 +66,7 @@ fn model(phase: Phase) -> Plan {
             limit: f32::INFINITY,
         },
         shared: None,
+        forecast: None,
         output: mixed,
     });
     let last = plan.buffer_of(1, 64);

@@ -204,6 +204,7 @@ impl Layer {
             weights,
             networks,
             shared: Some(shared),
+            forecast: None,
             output,
         });
         output

@@ -1,0 +1,179 @@
+//! Fills slots in the host's memory from the files, with many reads at once.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use rorqual_ops::{Bytes, Error, Result};
+
+use crate::banks::SECTOR;
+use crate::{Fetch, Files, Part, Slots};
+
+/// Reads in flight. A solid-state disk needs several to reach its speed.
+const READERS: usize = 8;
+
+/// The most in one read, and so in what each reader still does for a forecast that proved wrong.
+const READ_BYTES: usize = 1 << 20;
+
+/// Bytes that one read owns.
+struct Target(*mut [u8]);
+
+// SAFETY: no other read, and no kernel, uses the bytes until the read has ended.
+unsafe impl Send for Target {}
+
+/// Experts on their way.
+struct Batch {
+    /// Each with a flag that makes its reads give up.
+    fetches: Vec<(Fetch, Arc<AtomicBool>)>,
+    /// Gets the index of a fetch for each read that failed or gave up, and closes after the last.
+    failures: Receiver<(usize, Option<Error>)>,
+}
+
+pub struct Loader {
+    slots: Slots,
+    blocks: Vec<NonNull<u8>>,
+    files: Arc<Files>,
+    readers: ThreadPool,
+    /// The reads for the last forecast.
+    ahead: Option<Batch>,
+    bytes_read: Arc<AtomicU64>,
+}
+
+// SAFETY: the blocks are written only on behalf of `&mut self`, and so is the receiver read.
+unsafe impl Send for Loader {}
+// SAFETY: as above.
+unsafe impl Sync for Loader {}
+
+impl Loader {
+    /// # Safety
+    /// `blocks` must be the starts of memory of the sizes in [`crate::Banks::blocks`], which outlives
+    /// the loader. Others may only read it, and only the experts of the last [`Self::require`].
+    pub unsafe fn new(slots: Slots, blocks: Vec<NonNull<u8>>) -> Result<Self> {
+        let banks = slots.banks();
+        let aligned = (banks.blocks().zip(&blocks))
+            .all(|(bytes, start)| bytes == 0 || start.addr().get().is_multiple_of(SECTOR));
+        let matrices = banks.layers().iter().flat_map(|layer| layer.matrices());
+        // The system's cache would hold each expert a second time, outside the budget.
+        let direct = aligned && banks.alignment == SECTOR;
+        let files = Files::open(matrices.map(|matrix| &**matrix), direct)?;
+        let readers = (ThreadPoolBuilder::new().num_threads(READERS))
+            .thread_name(|number| format!("rorqual-read-{number}"))
+            .build();
+        Ok(Self {
+            readers: readers
+                .map_err(|why| Error::Device(format!("cannot start threads: {why}")))?,
+            files: Arc::new(files),
+            slots,
+            blocks,
+            ahead: None,
+            bytes_read: Arc::default(),
+        })
+    }
+
+    pub fn slots(&self) -> &Slots {
+        &self.slots
+    }
+
+    pub fn begin_step(&mut self, phase: rorqual_ops::Phase, rows: usize) {
+        self.slots.begin_step(phase, rows);
+    }
+
+    /// Where a part of an expert lies.
+    pub fn address(&self, part: &Part) -> *mut u8 {
+        self.blocks[part.block].as_ptr().wrapping_add(part.offset)
+    }
+
+    /// Returns once a layer's chosen experts are in their slots, with those of `forecast`, a later
+    /// layer and its likely ids, on their way. The last call's experts must no longer be in use.
+    pub fn require(
+        &mut self,
+        layer: usize,
+        ids: &[u32],
+        forecast: Option<(usize, &[u32])>,
+    ) -> Result<()> {
+        self.end_forecast(|fetch| fetch.layer == layer && ids.contains(&(fetch.expert as u32)));
+        let missing = self.slots.require(layer, ids);
+        let needed = self.start(missing);
+        if let Some((layer, ids)) = forecast {
+            let likely = self.slots.foresee(layer, ids);
+            self.ahead = Some(self.start(likely));
+        }
+        self.finish(needed)
+    }
+
+    /// Waits for the foreseen experts that are `wanted`, and gives up the others.
+    fn end_forecast(&mut self, wanted: impl Fn(&Fetch) -> bool) {
+        if let Some(batch) = self.ahead.take() {
+            for (fetch, unwanted) in &batch.fetches {
+                unwanted.store(!wanted(fetch), Relaxed);
+            }
+            // An expert that failed is read again if it is needed, and reported then.
+            self.finish(batch).ok();
+        }
+    }
+
+    fn start(&self, fetches: Vec<Fetch>) -> Batch {
+        let (report, failures) = mpsc::channel();
+        let fetches = Vec::from_iter(
+            fetches
+                .into_iter()
+                .map(|it| (it, Arc::<AtomicBool>::default())),
+        );
+        for (index, (fetch, unwanted)) in fetches.iter().enumerate() {
+            let parts = self.slots.parts(*fetch);
+            for (bytes, target, lead) in parts.flat_map(|part| self.reads(part)) {
+                let (files, bytes_read) = (self.files.clone(), self.bytes_read.clone());
+                let (report, unwanted) = (report.clone(), unwanted.clone());
+                self.readers.spawn(move || {
+                    let target = target;
+                    if unwanted.load(Relaxed) {
+                        report.send((index, None)).ok();
+                        return;
+                    }
+                    // SAFETY: the bytes are in this expert's slot, which keeps its holder, and
+                    // has no reader, until `finish` has seen `report` dropped.
+                    match files.read(&bytes, unsafe { &mut *target.0 }, lead) {
+                        Ok(()) => _ = bytes_read.fetch_add(bytes.len() as u64, Relaxed),
+                        Err(error) => _ = report.send((index, Some(error))),
+                    }
+                });
+            }
+        }
+        Batch { fetches, failures }
+    }
+
+    /// Cuts a part into reads of whole sectors: each one's bytes, its target, and their lead in it.
+    fn reads<'a>(&self, part: Part<'a>) -> impl Iterator<Item = (Bytes, Target, usize)> + use<'a> {
+        let alignment = self.slots.banks().alignment;
+        let skew = part.offset % alignment;
+        let (start, end) = (
+            self.address(&part).wrapping_sub(skew),
+            skew + part.bytes.len(),
+        );
+        (0..end).step_by(READ_BYTES).map(move |from| {
+            let (first, last) = (from.max(skew), end.min(from + READ_BYTES));
+            let bytes = part.bytes.slice(first - skew..last - skew);
+            let length = (last - from).next_multiple_of(alignment);
+            let target = std::ptr::slice_from_raw_parts_mut(start.wrapping_add(from), length);
+            (bytes.expect("it is inside"), Target(target), first - from)
+        })
+    }
+
+    fn finish(&mut self, batch: Batch) -> Result<()> {
+        let mut outcome = Ok(());
+        for (index, error) in Vec::from_iter(batch.failures) {
+            self.slots.forget(batch.fetches[index].0);
+            outcome = outcome.and(error.map_or(Ok(()), Err));
+        }
+        self.slots.count_read(self.bytes_read.swap(0, Relaxed));
+        outcome
+    }
+}
+
+impl Drop for Loader {
+    fn drop(&mut self) {
+        self.end_forecast(|_| false);
+    }
+}
