@@ -17,6 +17,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 # Below these are the special tokens of most vocabularies.
@@ -56,6 +57,16 @@ class Server:
                 sys.exit(f"no server is ready at {self.address}")
             time.sleep(0.2)
 
+    def post(self, path: str, request: dict[str, Any]) -> http.client.HTTPResponse:
+        key = os.environ.get("RORQUAL_API_KEY", "none")
+        headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
+        connection = self.connect()
+        connection.request("POST", path, json.dumps(request).encode(), headers)
+        response = connection.getresponse()
+        if response.status != 200:
+            sys.exit(f"{response.status}: {response.read().decode()}")
+        return response
+
     def complete(self, prompt: list[int], tokens: int) -> Reply:
         request = {
             "prompt": prompt,
@@ -65,14 +76,8 @@ class Server:
             "return_token_ids": True,
             "stream": True,
         }
-        body, connection = json.dumps(request).encode(), self.connect()
-        headers = {"Authorization": f"Bearer {os.environ.get('RORQUAL_API_KEY', 'none')}"}
         reply = Reply(time.perf_counter(), [], [], 0)
-        connection.request("POST", "/v1/completions", body, headers)
-        response = connection.getresponse()
-        if response.status != 200:
-            sys.exit(f"{response.status}: {response.read().decode()}")
-        for line in response:
+        for line in self.post("/v1/completions", request):
             if line.startswith(b"data: {"):
                 now, chunk = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
                 if "error" in chunk:
@@ -82,7 +87,6 @@ class Server:
                     reply.arrivals += [now] * len(choice["token_ids"])
                 if usage := chunk.get("usage"):
                     reply.cached = usage["prompt_tokens_details"]["cached_tokens"]
-        connection.close()
         if len(reply.tokens) != tokens:
             sys.exit(f"{len(reply.tokens)} tokens came instead of {tokens}; raise --context")
         return reply
