@@ -1,6 +1,7 @@
 //! The [`Backend`] over any [`Device`].
 
 mod checking;
+mod steps;
 
 pub(crate) use checking::writes;
 
@@ -9,23 +10,28 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use rorqual_kernels::step::{self, StepArg};
+use rorqual_kernels::step::StepArg;
 use rorqual_kernels::{Launch, Place, Profile, rows};
 use rorqual_ops::{
-    Backend, Buffer, CacheRun, Capacity, Error, KernelTime, Op, Outcome, PAGE_TOKENS, Phase, Plan,
-    Precision, Prepared, Result, Shape, Span, Step,
+    Backend, Buffer, CacheRun, Capacity, Error, ExpertSource, KernelTime, Op, Outcome, PAGE_TOKENS,
+    Paging, Phase, Plan, Precision, Prepared, Result, Shape, Span, Step, Traffic,
 };
 
 use crate::device::{Address, Allocation, Device, Dispatch, Pipeline, Recording};
 use crate::lower::{Lowered, lower, too_large};
 use crate::outbox::Outbox;
+use crate::pager::{Assistant, Pager};
 use crate::pipelines::Pipelines;
 use crate::program::Program;
-use crate::resident::{Inventory, Resident};
+use crate::resident::{self, Inventory, Resident};
 use crate::{Adapter, Api, RESERVE_BYTES, cuda, metal, transfer, vulkan};
 
 /// A GPU that runs plans with the tuned kernels, and trusts them.
 pub struct Gpu {
+    /// First, so that its reads end before the memory that they fill is freed.
+    pager: Option<Pager>,
+    /// Until the next `load` takes it.
+    assistant: Mutex<Option<Box<dyn Backend>>>,
     adapter: Adapter,
     device: Box<dyn Device>,
     profile: Profile,
@@ -45,8 +51,8 @@ pub struct Gpu {
 struct Ready {
     program: Program,
     pipelines: Vec<Pipeline>,
-    /// Dropped when scratch memory moves, and made again on the next use.
-    recording: Option<Recording>,
+    /// One for each piece. Dropped when scratch memory moves, and made again on the next use.
+    recordings: Vec<Recording>,
 }
 
 impl Gpu {
@@ -68,6 +74,8 @@ impl Gpu {
 
     fn new(adapter: Adapter, device: Box<dyn Device>) -> Self {
         Self {
+            pager: None,
+            assistant: Mutex::default(),
             adapter,
             profile: device.profile(),
             pipelines: Pipelines::new(&*device),
@@ -96,6 +104,12 @@ impl Gpu {
         };
         self.measured = Mutex::default();
         self
+    }
+
+    /// Gives the next `load` a back end that can take a share of experts from
+    /// [`ExpertSource::Memory`].
+    pub fn set_assistant(&mut self, assistant: Box<dyn Backend>) {
+        self.assistant = Mutex::new(Some(assistant));
     }
 
     /// What kernels are sized for.
@@ -130,21 +144,21 @@ impl Gpu {
         self.plans.push(Ready {
             program,
             pipelines,
-            recording: None,
+            recordings: Vec::new(),
         });
         Ok(Prepared(self.plans.len() - 1))
     }
 
     /// Drops a plan, and all that were added after it.
     pub(crate) fn forget_from(&mut self, plan: Prepared) {
-        for recording in self.plans.drain(plan.0..).filter_map(|it| it.recording) {
+        for recording in self.plans.drain(plan.0..).flat_map(|it| it.recordings) {
             self.device.discard(recording);
         }
     }
 
     pub(crate) fn prepare_lowered(&mut self, plan: Plan, lowered: Lowered) -> Result<Prepared> {
         let prepared = self.add_lowered(plan, lowered)?;
-        self.recording(prepared)?;
+        self.record(prepared)?;
         Ok(prepared)
     }
 
@@ -175,42 +189,12 @@ impl Gpu {
         )
     }
 
-    fn run_unchecked(&mut self, plan: Prepared, spans: &Step) -> Result<Outcome> {
-        let recording = self.recording(plan)?;
-        let step = self.send_step(plan, spans)?;
-        self.replay(plan, recording, step, spans)
-    }
-
-    /// Runs a recording of a plan's dispatches, once the step is on its way.
-    fn replay(
-        &mut self,
-        plan: Prepared,
-        recording: Recording,
-        step: Address,
-        spans: &Step,
-    ) -> Result<Outcome> {
-        let plan = &self.plans[plan.0].program.plan;
-        let rows: usize = spans.iter().map(|span| span.tokens.len()).sum();
-        let picked = plan.ops.iter().rev().find_map(|op| match op {
-            Op::Pick(pick) => Some(plan.rows(pick.logits).min(rows)),
-            _ => None,
-        });
-        let bytes = 0..4 * step::outcome_words(plan.shape.rows);
-        let reply = self.device.run(recording, &[(bytes, step)])?;
-        let reply: Vec<u32> = bytemuck::pod_collect_to_vec(reply);
-        let (faults, picks) = reply.split_at(plan.shape.rows);
-        Ok(Outcome {
-            picks: picks[..picked.unwrap_or(0)].to_vec(),
-            faults: faults[..rows].iter().map(|&flag| flag != 0).collect(),
-        })
-    }
-
     fn release_scratch(&mut self) -> Result<()> {
         self.outbox.clear();
         for recording in self
             .plans
             .iter_mut()
-            .filter_map(|ready| ready.recording.take())
+            .flat_map(|ready| std::mem::take(&mut ready.recordings))
         {
             self.device.discard(recording);
         }
@@ -263,39 +247,13 @@ impl Gpu {
             .plan
             .check_step(spans, self.resident.inventory.capacity)
     }
-
-    /// Sends a step with all that was written for it, and says where it goes.
-    fn send_step(&mut self, plan: Prepared, spans: &Step) -> Result<Address> {
-        let ready = self.ready(plan)?;
-        let (address, rows) = (
-            self.address(ready, ready.program.lowered.step)?,
-            ready.program.plan.shape.rows,
-        );
-        step::encode(spans, rows, &mut self.words);
-        let words = bytemuck::cast_slice(&self.words);
-        self.outbox.push(&mut *self.device, address, words)?;
-        self.outbox.flush(&mut *self.device)?;
-        Ok(address)
-    }
-
-    fn recording(&mut self, plan: Prepared) -> Result<Recording> {
-        if let Some(recording) = self.ready(plan)?.recording {
-            return Ok(recording);
-        }
-        let dispatches = self.dispatch_list(self.ready(plan)?)?;
-        let shape = self.ready(plan)?.program.plan.shape;
-        // SAFETY: the plan passed its check, lowering sized every block from it, and each step
-        // is checked against it before it runs.
-        let recording = unsafe { self.device.record(&dispatches, shape) }?;
-        self.plans[plan.0].recording = Some(recording);
-        Ok(recording)
-    }
 }
 
 /// Tells apart plans that may need different amounts of memory.
 fn outline(plan: &Plan) -> u64 {
     let mut hasher = DefaultHasher::new();
     (plan.shape, plan.precision, &plan.inputs, &plan.outputs).hash(&mut hasher);
+    plan.placement.paging.map(|it| it.source).hash(&mut hasher);
     for extent in &plan.buffers {
         (extent.rows, extent.width).hash(&mut hasher);
     }
@@ -345,6 +303,10 @@ impl Backend for Gpu {
         self.device.free_bytes().saturating_sub(RESERVE_BYTES)
     }
 
+    fn shares_memory(&self) -> bool {
+        self.device.shares_memory()
+    }
+
     fn scratch_bytes(&self, plan: &Plan) -> Result<u64> {
         // The search for what fits asks again and again about a few plans.
         let (outline, mut measured) = (
@@ -355,13 +317,27 @@ impl Backend for Gpu {
             return Ok(bytes);
         }
         plan.check()?;
-        let inventory = Inventory::of(plan, Capacity::default(), self.profile);
-        let lowered = lower(plan, &inventory, self.profile)?;
+        // Scratch does not depend on the size of a cache of experts, which may not be settled.
+        let mut plan = plan.clone();
+        if let Some(paging) = plan.placement.paging {
+            let cache_bytes = rorqual_paging::least_bytes(&plan);
+            plan.placement.paging = Some(Paging {
+                cache_bytes,
+                ..paging
+            });
+        }
+        let banks = resident::banks(&plan, &*self.device)?;
+        let mut inventory = Inventory::of(&plan, Capacity::default(), self.profile, banks);
+        inventory.assisted = plan
+            .placement
+            .paging
+            .is_some_and(|it| it.source != ExpertSource::Disk);
+        let lowered = lower(&plan, &inventory, self.profile)?;
         // Packing makes some formats a little larger than they are in the file.
         let growth = inventory
             .bytes()
             .saturating_sub(plan.resident_bytes(Capacity::default()));
-        let scratch = Program::new(plan.clone(), lowered).scratch_bytes();
+        let scratch = Program::new(plan, lowered).scratch_bytes();
         let mut bytes = scratch as u64 + growth;
         // Scratch is one buffer, so past the largest the search must take a smaller plan.
         if scratch > self.device.largest_allocation() {
@@ -398,7 +374,8 @@ impl Backend for Gpu {
         }
         self.release_scratch()?;
         self.plans.clear();
-        self.resident = Resident::default();
+        (self.pager, self.resident) = (None, Resident::default());
+        self.device.pin(&[], &mut |_| {});
         for slab in std::mem::take(&mut self.slabs) {
             self.device.free(slab)?;
         }
@@ -410,6 +387,18 @@ impl Backend for Gpu {
             &mut self.slabs,
             progress,
         )?;
+        let assistant = self.assistant.get_mut().expect("no holder panics").take();
+        let assistant = assistant.map(|backend| Assistant {
+            backend,
+            may_pay: !self.adapter.software,
+            notes: self
+                .pipelines
+                .folder()
+                .map(|folder| (folder.into(), self.adapter.name.clone())),
+        });
+        let pager = Pager::new(&mut *self.device, &self.resident, plan, assistant, progress);
+        self.pager = pager.inspect_err(|_| self.resident = Resident::default())?;
+        self.resident.inventory.assisted = self.cpu_percent() > 0;
         Ok(())
     }
 
@@ -455,21 +444,15 @@ impl Backend for Gpu {
 
     fn profile(&mut self, plan: Prepared, spans: &Step) -> Result<Vec<KernelTime>> {
         self.check(plan, spans)?;
-        self.send_step(plan, spans)?;
-        let dispatches = self.dispatch_list(self.ready(plan)?)?;
-        // SAFETY: as in `recording`.
-        let times = unsafe { self.device.time(&dispatches) }?;
-        let mut kernels: Vec<KernelTime> = Vec::new();
-        for (launch, time) in self.ready(plan)?.program.lowered.launches.iter().zip(times) {
-            let kernel = KernelTime {
-                name: launch.name.clone(),
-                calls: 1,
-                time,
-                bytes: launch.weight_bytes,
-            };
-            add_time(&mut kernels, kernel);
-        }
-        Ok(kernels)
+        self.time_step(plan, spans)
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        self.pager.as_ref().map(Pager::traffic)
+    }
+
+    fn cpu_percent(&self) -> u8 {
+        self.pager.as_ref().map_or(0, Pager::cpu_percent)
     }
 
     fn dispatches(&self, plan: Prepared) -> Option<usize> {

@@ -2,17 +2,20 @@
 
 mod graph;
 pub mod nvrtc;
+mod pinned;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+};
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::{CudaContext, CudaEvent, CudaFunction, CudaStream, DriverError, result, sys};
 use cudarc::nvrtc::Ptx;
 use rorqual_kernels::compile::{Compiled, ENTRY};
 use rorqual_kernels::{Launch, Profile};
-use rorqual_ops::{Error, Result, Shape};
+use rorqual_ops::{Bytes, Error, Result, Shape};
 
 use crate::device::{
     Address, Allocation, Device, Dispatch, Pipeline, Recording, STAGING_BYTES, Transfer,
@@ -20,6 +23,7 @@ use crate::device::{
 };
 use crate::{Adapter, Api};
 use graph::{Graph, Node, Order};
+use pinned::Pinned;
 
 /// 12.3, which added the kinds of edge that graphs are built from.
 const OLDEST_DRIVER: i32 = 12_030;
@@ -86,6 +90,13 @@ struct Staging {
 pub struct Cuda {
     context: Arc<CudaContext>,
     stream: Arc<CudaStream>,
+    /// For copies that run beside kernels.
+    beside: Arc<CudaStream>,
+    /// Whether there are such copies that `stream` has not been told to wait for.
+    copying: bool,
+    /// How it is told.
+    copied: CudaEvent,
+    pinned: Vec<Pinned>,
     capability: u32,
     compiler: (i32, i32),
     driver: String,
@@ -117,6 +128,10 @@ impl Cuda {
         let driver = driver_version()?;
         let mut cuda = Self {
             stream: context.new_stream()?,
+            beside: context.new_stream()?,
+            copying: false,
+            copied: context.new_event(None)?,
+            pinned: Vec::new(),
             capability,
             compiler,
             driver: format!("CUDA {}.{}", driver / 1000, driver % 1000 / 10),
@@ -143,6 +158,22 @@ impl Cuda {
 
     fn pointer(&self, address: Address) -> sys::CUdeviceptr {
         self.allocations[address.allocation.0].expect("it was not freed") + address.offset as u64
+    }
+
+    fn send_on(&self, stream: &CudaStream, copies: &[Transfer]) -> Result<(), DriverError> {
+        self.context.bind_to_thread()?;
+        // SAFETY: `staging` waits for the event below before anyone writes the buffer again.
+        unsafe {
+            let bytes = std::slice::from_raw_parts(self.staging[0].bytes, STAGING_BYTES);
+            for (range, to) in copies {
+                result::memcpy_htod_async(
+                    self.pointer(*to),
+                    &bytes[range.clone()],
+                    stream.cu_stream(),
+                )?;
+            }
+        }
+        self.staging[0].sent.record(stream)
     }
 
     /// # Safety
@@ -176,6 +207,10 @@ impl Device for Cuda {
 
     fn free_bytes(&self) -> u64 {
         self.free_bytes
+    }
+
+    fn shares_memory(&self) -> bool {
+        self.context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED) == Ok(1)
     }
 
     fn largest_allocation(&self) -> usize {
@@ -227,7 +262,23 @@ impl Device for Cuda {
         Ok(Allocation(self.allocations.len() - 1))
     }
 
+    fn pin(&mut self, parts: &[&Bytes], progress: &mut dyn FnMut(f64)) -> bool {
+        let pinned = self.beside.synchronize().and_then(|()| {
+            self.pinned.clear();
+            Pinned::cover(&self.context, parts, progress)
+        });
+        let note = |why: &_| {
+            tracing::info!(
+                "experts will be copied more slowly, as they cannot be locked in memory ({})",
+                failed(*why)
+            )
+        };
+        self.pinned = pinned.inspect_err(note).unwrap_or_default();
+        !self.pinned.is_empty()
+    }
+
     fn free(&mut self, allocation: Allocation) -> Result<()> {
+        self.await_beside()?;
         self.stream.synchronize().map_err(failed)?;
         let pointer = self.allocations[allocation.0]
             .take()
@@ -244,20 +295,24 @@ impl Device for Cuda {
     }
 
     fn send(&mut self, copies: &[Transfer]) -> Result<()> {
+        self.send_on(&self.stream, copies).map_err(failed)
+    }
+
+    fn send_beside(&mut self, copies: &[Transfer]) -> Result<()> {
+        self.copying = true;
+        self.send_on(&self.beside, copies).map_err(failed)
+    }
+
+    fn send_pinned(&mut self, bytes: &Bytes, to: Address) -> Result<()> {
         self.context.bind_to_thread().map_err(failed)?;
-        // SAFETY: `staging` waits for the event below before anyone writes the buffer again.
-        unsafe {
-            let bytes = std::slice::from_raw_parts(self.staging[0].bytes, STAGING_BYTES);
-            for (range, to) in copies {
-                result::memcpy_htod_async(
-                    self.pointer(*to),
-                    &bytes[range.clone()],
-                    self.stream.cu_stream(),
-                )
-                .map_err(failed)?;
-            }
-        }
-        self.staging[0].sent.record(&self.stream).map_err(failed)
+        self.copying = true;
+        // SAFETY: `pinned` keeps the bytes, which nobody writes, until the copy has ended.
+        unsafe { result::memcpy_htod_async(self.pointer(to), bytes, self.beside.cu_stream()) }
+            .map_err(failed)
+    }
+
+    fn await_beside(&mut self) -> Result<()> {
+        self.beside.synchronize().map_err(failed)
     }
 
     fn receive(&mut self, copies: &[Transfer]) -> Result<&[u8]> {
@@ -288,17 +343,21 @@ impl Device for Cuda {
         self.graphs[recording.0] = None;
     }
 
-    fn run(&mut self, recording: Recording, reply: &[Transfer]) -> Result<&[u8]> {
+    fn start(&mut self, recording: Recording) -> Result<()> {
         self.context.bind_to_thread().map_err(failed)?;
+        if std::mem::take(&mut self.copying) {
+            self.copied.record(&self.beside).map_err(failed)?;
+            self.stream.wait(&self.copied).map_err(failed)?;
+        }
         let graph = self.graphs[recording.0]
             .as_mut()
             .expect("it was not discarded");
         // SAFETY: the promise made to `record`.
-        unsafe { graph.launch(self.stream.cu_stream()) }.map_err(failed)?;
-        self.receive(reply)
+        unsafe { graph.launch(self.stream.cu_stream()) }.map_err(failed)
     }
 
     unsafe fn time(&mut self, dispatches: &[Dispatch]) -> Result<Vec<Duration>> {
+        self.await_beside()?;
         let time = || {
             let event = |_| {
                 self.context
@@ -331,7 +390,7 @@ impl Device for Cuda {
 impl Drop for Cuda {
     fn drop(&mut self) {
         // After a fault these fail too, and the context's end frees everything.
-        let _ = self.stream.synchronize();
+        let _ = (self.stream.synchronize(), self.beside.synchronize());
         self.graphs.clear();
         // SAFETY: the stream is idle, and nothing is used again.
         unsafe {

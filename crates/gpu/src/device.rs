@@ -1,11 +1,12 @@
 //! What a host must provide. Everything that can be portable lives outside it.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use rorqual_kernels::compile::{Compiled, INFO_WORDS};
 use rorqual_kernels::{Launch, Profile};
-use rorqual_ops::{Bytes, Result, Shape};
+use rorqual_ops::{Bytes, Error, Result, Shape};
 
 /// Bytes in each of a host's two staging buffers.
 pub const STAGING_BYTES: usize = 64 << 20;
@@ -63,6 +64,9 @@ pub trait Device: Send + Sync {
     /// Bytes that were free when the device was opened.
     fn free_bytes(&self) -> u64;
 
+    /// Whether those are the host's too.
+    fn shares_memory(&self) -> bool;
+
     fn largest_allocation(&self) -> usize;
 
     /// Names everything, other than the launch, that [`Device::compile`] depends on.
@@ -90,6 +94,17 @@ pub trait Device: Send + Sync {
         vec![None; groups.len()]
     }
 
+    /// Where the host can write the device's memory, if it can.
+    fn contents(&self, _address: Address) -> Option<NonNull<u8>> {
+        None
+    }
+
+    /// Locks parts of mapped files in the host's memory, in place of any locked before, and says
+    /// whether [`Device::send_pinned`] can take them all. `progress` is told what part is done.
+    fn pin(&mut self, _parts: &[&Bytes], _progress: &mut dyn FnMut(f64)) -> bool {
+        false
+    }
+
     /// Waits for the device first. Recordings that use the allocation must not run again.
     fn free(&mut self, allocation: Allocation) -> Result<()>;
 
@@ -98,6 +113,22 @@ pub trait Device: Send + Sync {
 
     /// Starts copying ranges of the buffer that [`Device::staging`] last gave.
     fn send(&mut self, copies: &[Transfer]) -> Result<()>;
+
+    /// As [`Device::send`], but the copies need not wait for recordings that have been started,
+    /// so those must not touch the targets. Later recordings wait for the copies.
+    fn send_beside(&mut self, copies: &[Transfer]) -> Result<()> {
+        self.send(copies)
+    }
+
+    /// As [`Device::send_beside`], from bytes that are pinned.
+    fn send_pinned(&mut self, _bytes: &Bytes, _to: Address) -> Result<()> {
+        Err(Error::Invalid("nothing is pinned".into()))
+    }
+
+    /// Waits for the copies of those two.
+    fn await_beside(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Fills ranges of a staging buffer, with one wait, and gives it up to the end of the last.
     fn receive(&mut self, copies: &[Transfer]) -> Result<&[u8]>;
@@ -111,8 +142,14 @@ pub trait Device: Send + Sync {
 
     fn discard(&mut self, recording: Recording);
 
+    /// Starts a recording, whose last run must have been waited for.
+    fn start(&mut self, recording: Recording) -> Result<()>;
+
     /// Runs a recording, and then does as [`Device::receive`].
-    fn run(&mut self, recording: Recording, reply: &[Transfer]) -> Result<&[u8]>;
+    fn run(&mut self, recording: Recording, reply: &[Transfer]) -> Result<&[u8]> {
+        self.start(recording)?;
+        self.receive(reply)
+    }
 
     /// Runs dispatches one after another and times each.
     ///

@@ -14,12 +14,14 @@ mod lower;
 #[doc(hidden)]
 pub mod metal;
 mod outbox;
+mod pager;
 mod pipelines;
 mod program;
 mod resident;
 mod schedule;
 mod state;
 mod transfer;
+mod views;
 mod vulkan;
 
 pub use backend::Gpu;

@@ -3,12 +3,15 @@
 mod attention;
 mod bundle;
 mod heads;
+mod pauses;
 mod pick;
 mod products;
 mod streams;
 
+use std::ops::Range;
 use std::sync::Arc;
 
+pub use pauses::{Errand, Pause};
 use rorqual_kernels::activations::Activations;
 use rorqual_kernels::step::{self, StepArg};
 use rorqual_kernels::{Launch, Place, Profile, matvec, rows, splice};
@@ -23,6 +26,8 @@ use crate::resident::{ALIGNMENT, Inventory};
 /// A plan as launches over numbered blocks: first the inventory's, then scratch.
 pub struct Lowered {
     pub launches: Vec<Launch>,
+    /// In order. There are none unless experts are paged.
+    pub pauses: Vec<Pause>,
     pub first_scratch: usize,
     /// Bytes in each block of scratch.
     pub scratch: Vec<usize>,
@@ -35,6 +40,15 @@ pub struct Lowered {
 impl Lowered {
     pub fn view(&self, buffer: Buffer) -> Activations {
         self.buffers[buffer.id].columns(buffer.start, buffer.width)
+    }
+
+    /// The launches before each pause, and those after the last.
+    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        let cuts = self.pauses.iter().map(|pause| pause.after);
+        let (starts, ends) = ([0].into_iter().chain(cuts.clone()), cuts);
+        starts
+            .zip(ends.chain([self.launches.len()]))
+            .map(|(start, end)| start..end)
     }
 
     /// A new block of scratch.
@@ -82,7 +96,7 @@ pub fn lower(plan: &Plan, inventory: &Inventory, profile: Profile) -> Result<Low
         lowering.op(op)?;
     }
     if lowering.profile.bundles() {
-        lowering.lowered.launches = bundle::bundle(std::mem::take(&mut lowering.lowered.launches));
+        lowering.bundle();
     }
     // Indices are 32-bit, and some count single bytes.
     match lowering.lowered.scratch.iter().max() {
@@ -116,6 +130,7 @@ impl<'a> Lowering<'a> {
     fn new(plan: &'a Plan, inventory: &'a Inventory, profile: Profile) -> Result<Self> {
         let mut lowered = Lowered {
             launches: Vec::new(),
+            pauses: Vec::new(),
             first_scratch: inventory.block_count(),
             scratch: Vec::new(),
             step: Place {
@@ -183,6 +198,9 @@ impl<'a> Lowering<'a> {
                 );
             }
             floats.extend(reads.into_iter().chain(plain_outputs(op)));
+            if let Op::Experts(op) = op {
+                floats.extend(self.is_assisted().then_some(op.input));
+            }
             if let Op::HyperConnect(HyperConnect {
                 fold: Some(fold), ..
             })

@@ -4,7 +4,6 @@
 mod apple;
 mod driver;
 mod heartbeat;
-mod views;
 
 pub use driver::{Command, Driver, Limits};
 
@@ -22,6 +21,7 @@ use crate::device::{
     staged_bytes,
 };
 use crate::schedule::{self, Batch, Wave};
+use crate::views;
 use heartbeat::Heartbeat;
 
 /// Waves in a step's first command buffer, which the GPU has to wait for.
@@ -170,6 +170,10 @@ impl<D: Driver> Device for Metal<D> {
         self.limits.working_set
     }
 
+    fn shares_memory(&self) -> bool {
+        true
+    }
+
     fn largest_allocation(&self) -> usize {
         self.limits.largest_buffer
     }
@@ -245,6 +249,10 @@ impl<D: Driver> Device for Metal<D> {
         addresses
     }
 
+    fn contents(&self, address: Address) -> Option<NonNull<u8>> {
+        NonNull::new(self.locate(address, 0))
+    }
+
     fn free(&mut self, allocation: Allocation) -> Result<()> {
         let held = self.buffers[allocation.0].take().expect("it is freed once");
         self.driver.release(held.buffer);
@@ -284,12 +292,11 @@ impl<D: Driver> Device for Metal<D> {
         self.recordings[recording.0] = None;
     }
 
-    fn run(&mut self, recording: Recording, reply: &[Transfer]) -> Result<&[u8]> {
+    fn start(&mut self, recording: Recording) -> Result<()> {
         let recorded = self.recordings[recording.0].as_ref();
         let (dispatches, batches) = recorded.expect("it was not discarded");
         // SAFETY: the promise made to `record`.
-        unsafe { self.execute(dispatches, batches) }?;
-        self.receive(reply)
+        unsafe { self.execute(dispatches, batches) }.map(drop)
     }
 
     unsafe fn time(&mut self, dispatches: &[Dispatch]) -> Result<Vec<Duration>> {

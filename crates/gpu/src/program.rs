@@ -54,6 +54,11 @@ impl Program {
                 touch(place, moment, moment + rest);
             }
         }
+        for pause in &lowered.pauses {
+            for place in pause.errand.buffers().iter().filter_map(|it| it.floats) {
+                touch(place, pause.after.saturating_sub(1), pause.after);
+            }
+        }
         let hosts = plan.inputs.iter().chain(&plan.outputs);
         for place in hosts
             .filter_map(|&buffer| lowered.view(buffer).floats)

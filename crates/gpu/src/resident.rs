@@ -1,15 +1,17 @@
 //! A model's weights and caches in device memory.
 
 mod inventory;
+mod slots;
 
 use std::sync::Arc;
 
 pub use inventory::Inventory;
-use inventory::{Block, WIDEST_LOAD, directory_rows};
+use inventory::{Block, Role, WIDEST_LOAD, directory_rows};
 use rorqual_kernels::packing::{self, Layout};
 use rorqual_kernels::weights::{Directory, PackedMatrix, REACH};
 use rorqual_kernels::{Place, Profile};
 use rorqual_ops::{Bytes, Capacity, Error, Matrix, Plan, Result};
+pub use slots::banks;
 
 use crate::device::{Address, Allocation, Device};
 use crate::transfer::{self, Parcel};
@@ -68,9 +70,9 @@ fn wrap(
 
 fn check_size(block: &Block, largest_allocation: usize) -> Result<()> {
     // Kernels index caches by the byte, in 32 bits.
-    let (reach, remedy) = match block.is_cache {
-        true => (u32::MAX as usize, "lower --context"),
-        false => (REACH, "use another --device"),
+    let (reach, remedy) = match block.role {
+        Role::Cache => (u32::MAX as usize, "lower --context"),
+        _ => (REACH, "use another --device"),
     };
     let (Block { bytes, holds, .. }, limit) = (block, largest_allocation.min(reach));
     if *bytes > limit {
@@ -91,12 +93,15 @@ fn allocate(
         .iter()
         .try_for_each(|block| check_size(block, largest))?;
     let mut addresses = Vec::new();
-    let mut sizes = blocks.iter().map(|block| block.bytes).peekable();
-    while let Some(mut end) = sizes.next() {
-        let mut offsets = vec![0];
-        while let Some(bytes) = sizes.next_if(|bytes| end + bytes <= SLAB_BYTES.min(largest)) {
+    let mut blocks = blocks.iter().peekable();
+    while let Some(first) = blocks.next() {
+        let (mut offsets, mut end) = (vec![0], first.bytes);
+        // Slots start an allocation, and so a page, as reads from a disk like best.
+        while let Some(block) =
+            blocks.next_if(|it| it.role != Role::Slots && end + it.bytes <= SLAB_BYTES.min(largest))
+        {
             offsets.push(end);
-            end += bytes;
+            end += block.bytes;
         }
         let allocation = device.allocate(end)?;
         slabs.push(allocation);
@@ -115,8 +120,12 @@ impl Resident {
         slabs: &mut Vec<Allocation>,
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
-        let inventory = Inventory::of(plan, capacity, profile);
-        let wrapped = wrap(device, &inventory.blocks, slabs);
+        let inventory = Inventory::of(plan, capacity, profile, banks(plan, device)?);
+        let wrapped = match inventory.banks() {
+            // Paging can survive a file that fails, and a view of that file could not.
+            Some(_) => inventory.blocks.iter().map(|_| None).collect(),
+            None => wrap(device, &inventory.blocks, slabs),
+        };
         let others = inventory.blocks.iter().zip(&wrapped);
         let others = others.filter_map(|(block, wrapped)| wrapped.is_none().then_some(block));
         let mut allocated = allocate(device, &others.collect::<Vec<_>>(), slabs)?.into_iter();
@@ -129,6 +138,7 @@ impl Resident {
             inventory,
         };
         resident.fill(device, plan, profile, &wrapped, progress)?;
+        resident.clear_spare_slots(device)?;
         Ok(resident)
     }
 

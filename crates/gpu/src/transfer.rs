@@ -4,12 +4,16 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 use rorqual_kernels::{Profile, packing};
-use rorqual_ops::{Matrix, Result};
+use rorqual_ops::{Bytes, Matrix, Result};
+use rorqual_paging::Files;
 
-use crate::device::{Address, Device, STAGING_BYTES};
+use crate::device::{Address, Device, STAGING_BYTES, Transfer};
 
 /// Small enough that a staging buffer's worth keeps every core busy.
 const PARCEL_BYTES: usize = 1 << 20;
+
+/// Copies beside kernels are waited for, so the first must start soon.
+const BESIDE_BYTES: usize = 16 << 20;
 
 pub fn upload(device: &mut dyn Device, to: Address, bytes: &[u8]) -> Result<()> {
     send(device, Parcel::copying(bytes, to), &|_| {})
@@ -56,6 +60,7 @@ pub struct Parcel<'a> {
 
 enum Source<'a> {
     Bytes(&'a [u8]),
+    File(&'a Files, Bytes),
     /// Rows of one entry of a stack.
     Packed(&'a Matrix, usize, Range<usize>, Profile),
 }
@@ -67,6 +72,22 @@ impl<'a> Parcel<'a> {
             parts: [(bytes.len(), to.advanced(index * PARCEL_BYTES)), (0, to)],
         };
         bytes.chunks(PARCEL_BYTES).enumerate().map(parcel)
+    }
+
+    /// As [`Self::copying`], but with reads that can fail.
+    pub fn reading(
+        files: &'a Files,
+        bytes: &'a Bytes,
+        to: Address,
+    ) -> impl Iterator<Item = Self> + use<'a> {
+        (0..bytes.len()).step_by(PARCEL_BYTES).map(move |start| {
+            let size = PARCEL_BYTES.min(bytes.len() - start);
+            let part = bytes.slice(start..start + size).expect("it is inside");
+            Self {
+                source: Source::File(files, part),
+                parts: [(size, to.advanced(start)), (0, to)],
+            }
+        })
     }
 
     /// The quants and the headers go to `targets`, one entry of the stack after another.
@@ -92,8 +113,12 @@ impl<'a> Parcel<'a> {
 
     /// Returns the bytes of the file that this stands for. Rows that share scales get shares of
     /// them that add up exactly.
-    fn fill(self, [first, second]: [&mut [u8]; 2]) -> u64 {
-        match self.source {
+    fn fill(self, [first, second]: [&mut [u8]; 2]) -> Result<u64> {
+        Ok(match self.source {
+            Source::File(files, bytes) => {
+                files.read(&bytes, first, 0)?;
+                bytes.len() as u64
+            }
             Source::Bytes(bytes) => {
                 first.copy_from_slice(bytes);
                 bytes.len() as u64
@@ -103,7 +128,7 @@ impl<'a> Parcel<'a> {
                 let before = |row| (matrix.bytes_each() * row / matrix.rows) as u64;
                 before(rows.end) - before(rows.start)
             }
-        }
+        })
     }
 }
 
@@ -113,9 +138,29 @@ pub fn send<'a>(
     parcels: impl IntoIterator<Item = Parcel<'a>>,
     progress: &(dyn Fn(u64) + Sync),
 ) -> Result<()> {
+    let start = |device: &mut dyn Device, copies: &_| device.send(copies);
+    send_in_batches(device, parcels, STAGING_BYTES, start, progress)
+}
+
+/// As [`send`], with [`Device::send_beside`].
+pub fn send_beside<'a>(
+    device: &mut dyn Device,
+    parcels: impl IntoIterator<Item = Parcel<'a>>,
+) -> Result<()> {
+    let start = |device: &mut dyn Device, copies: &_| device.send_beside(copies);
+    send_in_batches(device, parcels, BESIDE_BYTES, start, &|_| {})
+}
+
+fn send_in_batches<'a>(
+    device: &mut dyn Device,
+    parcels: impl IntoIterator<Item = Parcel<'a>>,
+    batch_bytes: usize,
+    start: fn(&mut dyn Device, &[Transfer]) -> Result<()>,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<()> {
     let mut parcels = parcels.into_iter().peekable();
     while parcels.peek().is_some() {
-        let mut free = device.staging()?;
+        let mut free = &mut device.staging()?[..batch_bytes];
         let (mut jobs, mut copies, mut used) = (Vec::new(), Vec::new(), 0);
         while let Some(parcel) =
             parcels.next_if(|next| next.parts[0].0 + next.parts[1].0 <= free.len())
@@ -128,9 +173,9 @@ pub fn send<'a>(
             jobs.push((parcel, targets));
         }
         let filled = jobs.into_par_iter();
-        let stored = filled.map(|(parcel, targets)| parcel.fill(targets)).sum();
-        device.send(&copies)?;
-        progress(stored);
+        let stored: Result<u64> = filled.map(|(parcel, targets)| parcel.fill(targets)).sum();
+        progress(stored?);
+        start(device, &copies)?;
     }
     Ok(())
 }

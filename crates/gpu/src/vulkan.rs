@@ -22,7 +22,7 @@ use crate::device::{
 };
 use crate::schedule::{self, Batch};
 use crate::transfer;
-use commands::{Buffer, Context, Errand};
+use commands::{Buffer, Context, Errand, Lane};
 
 fn failed(error: vk::Result) -> Error {
     Error::Device(format!("Vulkan: {error}"))
@@ -32,7 +32,8 @@ fn failed(error: vk::Result) -> Error {
 struct Staging {
     buffer: Buffer,
     bytes: *mut u8,
-    errand: Errand,
+    /// For each [`Lane`].
+    errands: [Errand; 2],
 }
 
 /// Recorded dispatches, and the buffer of their info blocks.
@@ -88,7 +89,10 @@ impl Vulkan {
             vulkan.staging.push(Staging {
                 buffer,
                 bytes,
-                errand: vulkan.context.errand()?,
+                errands: [
+                    vulkan.context.errand(Lane::Kernels)?,
+                    vulkan.context.errand(Lane::Beside)?,
+                ],
             });
         }
         Ok(vulkan)
@@ -137,7 +141,7 @@ impl Vulkan {
         let layout = self.layout;
         let (mut buffers, mut done) = (Vec::new(), 0);
         for batch in batches {
-            let commands = self.context.command_buffer()?;
+            let commands = self.context.command_buffer(Lane::Kernels)?;
             buffers.push(commands);
             // SAFETY: the command buffer is new, and the rest is the caller's promise.
             unsafe {
@@ -178,12 +182,12 @@ impl Vulkan {
         first: &[vk::CommandBuffer],
         copies: &[Transfer],
         to_device: bool,
+        lane: Lane,
     ) -> Result<()> {
-        let Staging {
-            buffer: staging,
-            errand,
-            ..
-        } = self.staging[0];
+        let (staging, errand) = (
+            self.staging[0].buffer,
+            self.staging[0].errands[lane as usize],
+        );
         let buffers = &self.buffers;
         // SAFETY: `staging` waited for this errand, and callers keep ranges inside both buffers.
         unsafe {
@@ -217,10 +221,18 @@ impl Vulkan {
     fn fetch(&mut self, first: &[vk::CommandBuffer], copies: &[Transfer]) -> Result<&[u8]> {
         let bytes = staged_bytes(copies);
         assert!(bytes <= self.staging()?.len());
-        self.copy(first, copies, false)?;
-        self.context.wait(self.staging[0].errand)?;
+        self.copy(first, copies, false, Lane::Kernels)?;
+        self.context
+            .wait(self.staging[0].errands[Lane::Kernels as usize])?;
         // SAFETY: the copy has ended, and the slice borrows `self`.
         Ok(unsafe { std::slice::from_raw_parts(self.staging[0].bytes, bytes) })
+    }
+
+    /// A recording's commands, once the copies that they may need have ended.
+    fn ready_commands(&mut self, recording: Recording) -> Result<Vec<vk::CommandBuffer>> {
+        self.await_beside()?;
+        let recorded = self.recordings[recording.0].as_ref();
+        Ok(recorded.expect("it was not discarded").commands.clone())
     }
 
     fn release(&mut self, recorded: Recorded) -> Result<()> {
@@ -247,6 +259,10 @@ impl Device for Vulkan {
 
     fn free_bytes(&self) -> u64 {
         self.context.facts.free_bytes
+    }
+
+    fn shares_memory(&self) -> bool {
+        self.context.facts.integrated
     }
 
     fn largest_allocation(&self) -> usize {
@@ -323,13 +339,27 @@ impl Device for Vulkan {
 
     fn staging(&mut self) -> Result<&mut [u8]> {
         self.staging.swap(0, 1);
-        self.context.wait(self.staging[0].errand)?;
+        for errand in self.staging[0].errands {
+            self.context.wait(errand)?;
+        }
         // SAFETY: no transfer uses the mapping, and the slice borrows `self`.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.staging[0].bytes, STAGING_BYTES) })
     }
 
     fn send(&mut self, copies: &[Transfer]) -> Result<()> {
-        self.copy(&[], copies, true)
+        self.copy(&[], copies, true, Lane::Kernels)
+    }
+
+    fn send_beside(&mut self, copies: &[Transfer]) -> Result<()> {
+        self.copy(&[], copies, true, Lane::Beside)
+    }
+
+    fn await_beside(&mut self) -> Result<()> {
+        let mut errands = self
+            .staging
+            .iter()
+            .map(|it| it.errands[Lane::Beside as usize]);
+        errands.try_for_each(|errand| self.context.wait(errand))
     }
 
     fn receive(&mut self, copies: &[Transfer]) -> Result<&[u8]> {
@@ -357,13 +387,19 @@ impl Device for Vulkan {
         }
     }
 
+    fn start(&mut self, recording: Recording) -> Result<()> {
+        let commands = self.ready_commands(recording)?;
+        // SAFETY: the promise made to `record`, and the last run was waited for.
+        unsafe { self.context.start(&commands) }
+    }
+
     fn run(&mut self, recording: Recording, reply: &[Transfer]) -> Result<&[u8]> {
-        let recorded = self.recordings[recording.0].as_ref();
-        let commands = recorded.expect("it was not discarded").commands.clone();
+        let commands = self.ready_commands(recording)?;
         self.fetch(&commands, reply)
     }
 
     unsafe fn time(&mut self, dispatches: &[Dispatch]) -> Result<Vec<Duration>> {
+        self.await_beside()?;
         let in_turn = [(0..dispatches.len()).map(|index| vec![index]).collect()];
         let mut ticks = vec![0u64; dispatches.len() + 1];
         let count = ticks.len() as u32;

@@ -8,7 +8,9 @@ use rorqual_ops::{Buffer, Outcome, Plan, Prepared, Result, Step};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Gpu;
+use super::steps::piece;
 use crate::lower::{Lowered, lower};
+use crate::pager::Pager;
 
 impl Gpu {
     /// Where to note the kernels that work on this device with this driver.
@@ -51,7 +53,7 @@ impl Gpu {
     ) -> Result<(HashMap<usize, Vec<f32>>, Outcome)> {
         self.check(plan, spans)?;
         let ready = self.ready(plan)?;
-        let (mut dispatches, lowered) = (self.dispatch_list(ready)?, &ready.program.lowered);
+        let (dispatches, lowered) = (self.dispatch_list(ready)?, &ready.program.lowered);
         let shape = ready.program.plan.shape;
         let stop = |&(buffer, rows): &(Buffer, usize)| {
             let block = lowered.buffers[buffer.id].floats?.block;
@@ -59,19 +61,20 @@ impl Gpu {
             Some((last + 1, Some((buffer, rows))))
         };
         let mut stops: Vec<_> = wanted.iter().filter_map(stop).collect();
-        stops.push((dispatches.len(), None));
+        stops.extend(lowered.pieces().map(|piece| (piece.end, None)));
         stops.sort_by_key(|&(end, _)| end);
+
+        let pauses = Vec::from_iter(lowered.pauses.iter().map(|pause| pause.after));
 
         let step = self.send_step(plan, spans)?;
         let (mut seen, mut outcome, mut done) = (HashMap::new(), Outcome::default(), 0);
         for (end, wanted) in stops {
             if end > done {
-                for dispatch in &mut dispatches[done..end] {
-                    let within = dispatch.after.iter().filter_map(|it| it.checked_sub(done));
-                    dispatch.after = within.collect();
+                if let Ok(pause) = pauses.binary_search(&done) {
+                    self.page(plan, spans, pause, Pager::attend)?;
                 }
-                // SAFETY: as in `recording`, and those before these have ended.
-                let piece = unsafe { self.device.record(&dispatches[done..end], shape) }?;
+                // SAFETY: as in `record`, and those before these have ended.
+                let piece = unsafe { self.device.record(&piece(&dispatches, done..end), shape) }?;
                 let ran = self.replay(plan, piece, step, spans);
                 self.device.discard(piece);
                 (outcome, done) = (ran?, end);

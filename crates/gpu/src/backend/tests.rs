@@ -138,7 +138,7 @@ fn launches_of(case: &cases::Case, profile: Profile) -> Vec<Launch> {
     let plan = case.plan();
     lower(
         &plan,
-        &Inventory::of(&plan, Capacity::default(), profile),
+        &Inventory::of(&plan, Capacity::default(), profile, None),
         profile,
     )
     .unwrap()

@@ -142,29 +142,21 @@ impl Lowering<'_> {
 
     /// The index of the operation that routes `op`, if it serves nothing else.
     fn own_route(&self, op: &Experts) -> Option<(usize, &Route)> {
-        let routes = |other: &Op| {
-            other
-                .reads()
-                .iter()
-                .any(|it| [op.experts.id, op.weights.id].contains(&it.id))
-        };
-        for (index, earlier) in self.plan.ops[..self.current?].iter().enumerate().rev() {
-            match earlier {
-                Op::Route(route) if (route.experts, route.weights) == (op.experts, op.weights) => {
-                    return Some((index, route));
-                }
-                _ if routes(earlier) => break,
-                _ => {}
-            }
-        }
-        None
+        let (index, route) = self.plan.route_of(self.current?)?;
+        let mut between = self.plan.ops[index + 1..self.current?]
+            .iter()
+            .flat_map(Op::reads);
+        let shared = between.any(|it| [op.experts.id, op.weights.id].contains(&it.id));
+        (route.weights == op.weights && !shared).then_some((index, route))
     }
 
     /// Adds the first product of a decode step's experts, in place of their route if it can.
     fn spread(&mut self, op: &Experts, product: Product, routing: Routing) -> Result<()> {
         let step = self.step(op.input);
         let few = self.profile.bundles() && step.room <= SELF_ROUTED_ROWS;
-        if let Some((index, route)) = self.own_route(op).filter(|_| few) {
+        // The host needs the route of paged experts before they run.
+        let resident = self.inventory.paged_layer(&op.networks).is_none();
+        if let Some((index, route)) = self.own_route(op).filter(|_| few && resident) {
             let router = Some(self.router(route)?);
             let mut launch = matvec::mat_vec(step, product, Some(Routing { router, ..routing }));
             if launch.buffers.len() <= self.profile.bundle_buffers {
@@ -178,13 +170,10 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn experts(&mut self, op: &Experts) -> Result<()> {
+    /// For experts that are on the device by the time that these launches run.
+    pub(super) fn resident_experts(&mut self, op: &Experts, output: Activations) -> Result<()> {
         let step = self.step(op.input);
-        let (experts, weights, output) = (
-            self.view(op.experts),
-            self.view(op.weights),
-            self.view(op.output),
-        );
+        let (experts, weights) = (self.view(op.experts), self.view(op.weights));
         let shared = op.shared.map(|shared| self.view(shared));
         let (pairs, stack) = (step.room * experts.width, op.networks.gate.stack.len());
         let decoding = self.plan.shape.phase == Phase::Decode;

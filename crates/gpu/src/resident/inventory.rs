@@ -7,18 +7,27 @@ use rorqual_kernels::cache::CacheRows;
 use rorqual_kernels::packing::{self, Layout};
 use rorqual_kernels::weights::{self, Directory, JOINED_ROWS, PackedMatrix};
 use rorqual_kernels::{Place, Profile};
-use rorqual_ops::{Bytes, Cache, Capacity, Error, Matrix, Op, Plan, Result, Stored, identity};
+use rorqual_ops::{Bytes, Cache, Capacity, Error, Matrix, Op, Plan, Result, identity};
+use rorqual_paging::Banks;
 
 use super::ALIGNMENT;
+use super::slots::Paged;
 
 /// Bytes in the widest load. Stored bytes keep their distance from a multiple of it.
 pub const WIDEST_LOAD: usize = 16;
 
-#[derive(Default)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Weights,
+    Cache,
+    /// Of paged experts.
+    Slots,
+}
+
 pub(super) struct Block {
     pub bytes: usize,
     pub holds: String,
-    pub is_cache: bool,
+    pub role: Role,
     /// For weights as stored: each part, and its offset if the block has to be a copy.
     pub parts: Vec<(Bytes, usize)>,
 }
@@ -29,7 +38,10 @@ pub struct Inventory {
     _plan: Option<Plan>,
     pub capacity: Capacity,
     pub(super) blocks: Vec<Block>,
-    /// Matrices that share arrays, in order.
+    pub(super) paged: Option<Paged>,
+    /// Whether the CPU computes some of the paged experts in decode.
+    pub assisted: bool,
+    /// Matrices that share arrays, in order. Paged experts are not among them.
     pub(super) runs: Vec<Vec<Arc<Matrix>>>,
     matrices: HashMap<usize, PackedMatrix>,
     caches: HashMap<usize, Place>,
@@ -51,10 +63,6 @@ fn constants(plan: &Plan) -> impl Iterator<Item = (usize, &[u8])> {
         .chain(tables.map(|table| (identity(table), bytemuck::cast_slice(table))))
 }
 
-fn arrays(stored: &Stored) -> [&Bytes; 3] {
-    [&stored.values, &stored.scales, &stored.biases]
-}
-
 /// Lays parts one after another, each as aligned as it is on the host.
 fn line_up<'a>(parts: impl Iterator<Item = &'a Bytes>) -> Vec<(Bytes, usize)> {
     let (mut host_end, mut end) = (0, 0usize);
@@ -71,7 +79,8 @@ fn line_up<'a>(parts: impl Iterator<Item = &'a Bytes>) -> Vec<(Bytes, usize)> {
 }
 
 impl Inventory {
-    pub fn of(plan: &Plan, capacity: Capacity, profile: Profile) -> Self {
+    /// With `banks`, their experts are paged.
+    pub fn of(plan: &Plan, capacity: Capacity, profile: Profile, banks: Option<Banks>) -> Self {
         let mut inventory = Self {
             _plan: Some(plan.clone()),
             capacity,
@@ -84,7 +93,10 @@ impl Inventory {
                 .insert(identity, CODEBOOKS.advanced(end));
             end += bytes.len().next_multiple_of(ALIGNMENT);
         }
-        inventory.block(end, "the small parameters");
+        inventory.block(end, "the small parameters", Role::Weights);
+        if let Some(banks) = banks {
+            inventory.add_banks(banks);
+        }
         for op in &plan.ops {
             // Neighbours in one format share arrays, so that one kernel multiplies them all. A
             // matrix that several operations use keeps the place that the first gave it.
@@ -104,18 +116,22 @@ impl Inventory {
             }
         }
         for cache in plan.caches() {
-            let place = inventory.block(cache.rows(capacity) * cache.row_bytes(), "a cache");
-            inventory.blocks[place.block].is_cache = true;
+            let place = inventory.block(
+                cache.rows(capacity) * cache.row_bytes(),
+                "a cache",
+                Role::Cache,
+            );
             inventory.caches.insert(identity(cache), place);
         }
         inventory
     }
 
-    fn block(&mut self, bytes: usize, holds: &str) -> Place {
+    pub(super) fn block(&mut self, bytes: usize, holds: &str, role: Role) -> Place {
         self.blocks.push(Block {
             bytes: bytes.next_multiple_of(ALIGNMENT),
             holds: holds.into(),
-            ..Block::default()
+            role,
+            parts: Vec::new(),
         });
         Place {
             block: self.blocks.len() - 1,
@@ -124,12 +140,22 @@ impl Inventory {
     }
 
     fn add_run(&mut self, run: &[Arc<Matrix>], profile: Profile) {
-        let first = &run[0];
         let (layout, arrays, directory) = match profile.as_stored {
             true => self.add_stored(run),
             false => (Layout::Packed, self.add_packed(run), None),
         };
-        let mut first_row = 0;
+        self.place_run(run, layout, arrays, directory);
+        self.runs.push(run.to_vec());
+    }
+
+    pub(super) fn place_run(
+        &mut self,
+        run: &[Arc<Matrix>],
+        layout: Layout,
+        arrays: [Option<Place>; 3],
+        directory: Option<Directory>,
+    ) {
+        let (first, mut first_row) = (&run[0], 0);
         for matrix in run {
             let placed = PackedMatrix {
                 format: first.format,
@@ -146,7 +172,6 @@ impl Inventory {
             self.matrices.insert(identity(matrix), placed);
             first_row += matrix.rows;
         }
-        self.runs.push(run.to_vec());
     }
 
     fn add_packed(&mut self, run: &[Arc<Matrix>]) -> [Option<Place>; 3] {
@@ -154,7 +179,7 @@ impl Inventory {
         let rows: usize = rows.sum();
         let (quants, headers) = packing::row_bytes(run[0].format, run[0].columns);
         [quants, headers, 0]
-            .map(|bytes| (bytes > 0).then(|| self.block(rows * bytes, &run[0].name)))
+            .map(|bytes| (bytes > 0).then(|| self.block(rows * bytes, &run[0].name, Role::Weights)))
     }
 
     fn add_stored(
@@ -163,18 +188,18 @@ impl Inventory {
     ) -> (Layout, [Option<Place>; 3], Option<Directory>) {
         let (name, joined) = (&run[0].name, run.len() > 1);
         let entries = || run.iter().flat_map(|matrix| &matrix.stack);
-        let lines = [0, 1, 2].map(|array| line_up(entries().map(|entry| arrays(entry)[array])));
+        let lines = [0, 1, 2].map(|array| line_up(entries().map(|entry| entry.arrays()[array])));
         let adjacent = |pair: &[(Bytes, usize)]| pair[0].0.as_ptr_range().end == pair[1].0.as_ptr();
         let scattered = joined || !lines.iter().all(|line| line.windows(2).all(adjacent));
         let directory = scattered.then(|| {
             let count = directory_rows(run).count();
-            let place = self.block(count * size_of::<[u32; 4]>(), name);
+            let place = self.block(count * size_of::<[u32; 4]>(), name, Role::Weights);
             Directory { place, joined }
         });
         let layout = Layout::stored(lines.each_ref().map(|line| line.iter().map(|part| part.1)));
         let places = lines.map(|parts| {
             let (last, offset) = parts.last()?;
-            let place = self.block(offset + last.len(), name);
+            let place = self.block(offset + last.len(), name, Role::Weights);
             let first = if scattered { 0 } else { parts[0].1 };
             self.blocks[place.block].parts = parts;
             Some(place.advanced(first))

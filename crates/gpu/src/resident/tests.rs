@@ -150,7 +150,7 @@ fn a_stack_that_lies_end_to_end_needs_no_directory() {
         output,
     });
     plan.outputs.push(output);
-    let inventory = Inventory::of(&plan, Capacity::default(), Profile::APPLE);
+    let inventory = Inventory::of(&plan, Capacity::default(), Profile::APPLE, None);
     for matrix in plan.matrices() {
         assert!(inventory.matrix(matrix).unwrap().directory.is_none());
     }
@@ -167,7 +167,7 @@ fn a_matrix_may_serve_several_projections_in_any_order() {
         plan.outputs.extend(outputs);
     }
     assert_eq!(
-        Inventory::of(&plan, Capacity::default(), Profile::APPLE).runs[1].len(),
+        Inventory::of(&plan, Capacity::default(), Profile::APPLE, None).runs[1].len(),
         2
     );
     check(&plan, &[|gpu| gpu, Gpu::with_apple_profile]);

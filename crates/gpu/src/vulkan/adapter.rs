@@ -137,6 +137,9 @@ pub struct Facts {
     pub largest_allocation: usize,
     pub memory_types: vk::PhysicalDeviceMemoryProperties,
     pub queue_family: u32,
+    /// Of queues that only copy, and so can do it while kernels run.
+    pub copy_family: Option<u32>,
+    pub integrated: bool,
     pub tick_nanoseconds: f32,
     /// Whether a pipeline may demand a plane width. On MoltenVK it may not.
     pub pins_plane: bool,
@@ -259,6 +262,11 @@ impl Facts {
             let family = families
                 .iter()
                 .position(|family| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
+            let only_copies = |family: &vk::QueueFamilyProperties| {
+                let others = vk::QueueFlags::TRANSFER | vk::QueueFlags::SPARSE_BINDING;
+                family.queue_flags.contains(vk::QueueFlags::TRANSFER)
+                    && others.contains(family.queue_flags)
+            };
 
             let tile = (pins_plane && offers(&offered, khr::cooperative_matrix::NAME))
                 .then(|| matrix_tile(instance, physical))
@@ -283,6 +291,8 @@ impl Facts {
                     .min(u32::MAX.into()) as usize,
                 memory_types,
                 queue_family: family.ok_or_else(|| lacks("a compute queue"))? as u32,
+                copy_family: families.iter().position(only_copies).map(|it| it as u32),
+                integrated: properties.device_type == vk::PhysicalDeviceType::INTEGRATED_GPU,
                 tick_nanoseconds: limits.timestamp_period,
                 pins_plane,
                 over_metal: v12.driver_id == vk::DriverId::MOLTENVK,
@@ -314,6 +324,14 @@ impl Facts {
         }
     }
 
+    /// Those of which a queue is used, the one for kernels first.
+    pub fn families(&self) -> Vec<u32> {
+        [self.queue_family]
+            .into_iter()
+            .chain(self.copy_family)
+            .collect()
+    }
+
     pub fn create_device(&self, instance: &Instance) -> Result<ash::Device> {
         let mut features = Features::required();
         features.matrices.cooperative_matrix = vk::TRUE;
@@ -323,9 +341,12 @@ impl Facts {
             .compute_full_subgroups(true);
         let mut features = features.chain(self.recent, self.profile.half_operands());
         let extensions: Vec<_> = self.extensions.iter().map(|name| name.as_ptr()).collect();
-        let queues = [vk::DeviceQueueCreateInfo::default()
-            .queue_family_index(self.queue_family)
-            .queue_priorities(&[1.0])];
+        let one_of = |family| {
+            vk::DeviceQueueCreateInfo::default()
+                .queue_family_index(family)
+                .queue_priorities(&[1.0])
+        };
+        let queues = Vec::from_iter(self.families().into_iter().map(one_of));
         let info = (vk::DeviceCreateInfo::default().queue_create_infos(&queues))
             .enabled_extension_names(&extensions)
             .push_next(&mut features);

@@ -13,19 +13,27 @@ pub struct Buffer {
     pub address: u64,
 }
 
+/// Which queue takes some commands. On a device with one, it takes both kinds.
+#[derive(Clone, Copy)]
+pub enum Lane {
+    Kernels,
+    Beside,
+}
+
 /// A command buffer that is recorded anew for each use, and the fence of its last submission.
 #[derive(Clone, Copy)]
 pub struct Errand {
     pub commands: vk::CommandBuffer,
     fence: vk::Fence,
+    queue: vk::Queue,
 }
 
-/// A device with one queue. It destroys the fences that it made; buffers are their holders'.
+/// A device and its queues. It destroys the fences that it made; buffers are their holders'.
 pub struct Context {
     pub device: ash::Device,
     pub facts: Facts,
-    queue: vk::Queue,
-    pool: vk::CommandPool,
+    /// For each of [`Facts::families`].
+    queues: Vec<(vk::Queue, vk::CommandPool)>,
     fences: Vec<vk::Fence>,
     /// Dropped after the device is destroyed.
     _instance: Instance,
@@ -37,22 +45,30 @@ impl Context {
         let instance = Instance::new()?.ok_or_else(gone)?;
         let facts = Facts::of(&instance, *instance.devices()?.get(index).ok_or_else(gone)?)?;
         let device = facts.create_device(&instance)?;
-        let pool = (vk::CommandPoolCreateInfo::default().queue_family_index(facts.queue_family))
-            .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER);
-        // SAFETY: the device was made with one queue of this family.
-        let queue = unsafe { device.get_device_queue(facts.queue_family, 0) };
         let mut context = Self {
             device,
             facts,
-            queue,
-            pool: vk::CommandPool::null(),
+            queues: Vec::new(),
             fences: Vec::new(),
             _instance: instance,
         };
-        // SAFETY: the device is alive.
-        context.pool =
-            unsafe { context.device.create_command_pool(&pool, None) }.map_err(failed)?;
+        for family in context.facts.families() {
+            let pool = (vk::CommandPoolCreateInfo::default().queue_family_index(family))
+                .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER);
+            // SAFETY: the device was made with one queue of this family.
+            context.queues.push(unsafe {
+                let pool = context.device.create_command_pool(&pool, None);
+                (
+                    context.device.get_device_queue(family, 0),
+                    pool.map_err(failed)?,
+                )
+            });
+        }
         Ok(context)
+    }
+
+    fn queue(&self, lane: Lane) -> (vk::Queue, vk::CommandPool) {
+        self.queues[(lane as usize).min(self.queues.len() - 1)]
     }
 
     /// Takes the first memory type that has all of `wanted`, or failing that all of `needed`.
@@ -66,9 +82,16 @@ impl Context {
             | vk::BufferUsageFlags::STORAGE_BUFFER
             | vk::BufferUsageFlags::TRANSFER_SRC
             | vk::BufferUsageFlags::TRANSFER_DST;
+        let families = self.facts.families();
+        let sharing = match families.len() {
+            1 => vk::SharingMode::EXCLUSIVE,
+            _ => vk::SharingMode::CONCURRENT,
+        };
         let info = vk::BufferCreateInfo::default()
             .size(bytes.max(1) as u64)
-            .usage(usage);
+            .usage(usage)
+            .sharing_mode(sharing)
+            .queue_family_indices(&families);
         let mut buffer = Buffer::default();
         // SAFETY: every handle is this device's, and null handles may be destroyed.
         unsafe {
@@ -130,31 +153,35 @@ impl Context {
         }
     }
 
-    pub fn command_buffer(&mut self) -> Result<vk::CommandBuffer> {
+    pub fn command_buffer(&mut self, lane: Lane) -> Result<vk::CommandBuffer> {
         let info = vk::CommandBufferAllocateInfo::default()
-            .command_pool(self.pool)
+            .command_pool(self.queue(lane).1)
             .command_buffer_count(1);
         // SAFETY: `&mut self` keeps the pool to one thread.
         Ok(unsafe { self.device.allocate_command_buffers(&info) }.map_err(failed)?[0])
     }
 
     /// # Safety
-    /// They must not be running, or be used again.
+    /// They must be for kernels, and must not be running or be used again.
     pub unsafe fn free_commands(&mut self, commands: &[vk::CommandBuffer]) {
         if !commands.is_empty() {
             // SAFETY: the caller's promise.
-            unsafe { self.device.free_command_buffers(self.pool, commands) };
+            unsafe {
+                self.device
+                    .free_command_buffers(self.queue(Lane::Kernels).1, commands)
+            };
         }
     }
 
-    pub fn errand(&mut self) -> Result<Errand> {
+    pub fn errand(&mut self, lane: Lane) -> Result<Errand> {
         let signalled = vk::FenceCreateInfo::default().flags(vk::FenceCreateFlags::SIGNALED);
         // SAFETY: the device is alive.
         let fence = unsafe { self.device.create_fence(&signalled, None) }.map_err(failed)?;
         self.fences.push(fence);
         Ok(Errand {
-            commands: self.command_buffer()?,
+            commands: self.command_buffer(lane)?,
             fence,
+            queue: self.queue(lane).0,
         })
     }
 
@@ -208,25 +235,39 @@ impl Context {
         };
     }
 
-    /// Submits `first` and then the errand, under its fence. Watchdogs time each submission, so
-    /// each of `first` has its own, and the errand joins the last.
+    /// Watchdogs time each submission, so each of these has its own.
     ///
     /// # Safety
-    /// The errand must have been waited for, and what the commands use must be alive.
+    /// The commands must be for kernels and not running, and what they use must be alive.
+    pub unsafe fn start(&mut self, commands: &[vk::CommandBuffer]) -> Result<()> {
+        for commands in commands.chunks(1) {
+            let info = [vk::SubmitInfo::default().command_buffers(commands)];
+            // SAFETY: the caller's promise; `&mut self` keeps the queue to one thread.
+            unsafe {
+                self.device
+                    .queue_submit(self.queue(Lane::Kernels).0, &info, vk::Fence::null())
+            }
+            .map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// Submits `first` and then the errand, which joins the last of them, under its fence.
+    ///
+    /// # Safety
+    /// As for [`Self::start`], and the errand must have been waited for.
     pub unsafe fn submit(&mut self, errand: Errand, first: &[vk::CommandBuffer]) -> Result<()> {
         let (early, last) = first.split_at(first.len().saturating_sub(1));
         let last = [last, &[errand.commands]].concat();
-        let submit = |commands, fence| {
-            let info = [vk::SubmitInfo::default().command_buffers(commands)];
-            // SAFETY: the caller's promise; `&mut self` keeps the queue to one thread.
-            unsafe { self.device.queue_submit(self.queue, &info, fence) }.map_err(failed)
-        };
-        for commands in early.chunks(1) {
-            submit(commands, vk::Fence::null())?;
+        let info = [vk::SubmitInfo::default().command_buffers(&last)];
+        // SAFETY: the caller's promise; `&mut self` keeps the queue to one thread.
+        unsafe {
+            self.start(early)?;
+            self.device.reset_fences(&[errand.fence]).map_err(failed)?;
+            self.device
+                .queue_submit(errand.queue, &info, errand.fence)
+                .map_err(failed)
         }
-        // SAFETY: the errand was waited for.
-        unsafe { self.device.reset_fences(&[errand.fence]) }.map_err(failed)?;
-        submit(&last, errand.fence)
     }
 
     pub fn wait(&self, errand: Errand) -> Result<()> {
@@ -247,7 +288,9 @@ impl Drop for Context {
             self.fences
                 .iter()
                 .for_each(|&fence| self.device.destroy_fence(fence, None));
-            self.device.destroy_command_pool(self.pool, None);
+            for &(_, pool) in &self.queues {
+                self.device.destroy_command_pool(pool, None);
+            }
             self.device.destroy_device(None);
         }
     }
