@@ -5,15 +5,16 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use rorqual_ops::{
-    Backend, Buffer, Cache, CacheRun, Capacity, Error, KernelTime, Op, Outcome, Plan, Prepared,
-    Result, Step,
+    Backend, Buffer, Cache, CacheRun, Capacity, Error, ExpertShare, KernelTime, Op, Outcome, Plan,
+    Prepared, Result, Step, Traffic,
 };
 
 use crate::cache::Caches;
 use crate::grid::{Grid, GridMut, Space, nth};
 use crate::machine::{self, Region};
 use crate::matmul::{Inputs, PANEL, Weights, float_dots};
-use crate::ops::{Setting, kernel};
+use crate::ops::{Assisting, Setting, kernel};
+use crate::paged::Paged;
 use crate::pass::{Pass, Threads};
 use crate::pool::Pool;
 use crate::program::{Layout, Program};
@@ -36,8 +37,11 @@ pub struct Cpu {
     set: InstructionSet,
     pool: Pool,
     caches: Option<Caches>,
+    paged: Option<Paged>,
     programs: Vec<Program>,
     scratch: Region,
+    /// Apart from the scratch of plans, whose outputs must outlast an `assist`.
+    assist_scratch: Region,
 }
 
 impl Cpu {
@@ -61,8 +65,10 @@ impl Cpu {
             set,
             pool,
             caches: None,
+            paged: None,
             programs: Vec::new(),
             scratch: Region::new(0)?,
+            assist_scratch: Region::new(0)?,
         })
     }
 
@@ -92,6 +98,7 @@ impl Cpu {
             program,
             scratch,
             caches,
+            paged: None,
             step,
             faults: &faults,
             picks: &picks,
@@ -99,10 +106,21 @@ impl Cpu {
         // SAFETY: the layout gives these bytes to nothing else.
         let own = unsafe { &mut *scratch.values(layout.own.start, layout.own.len()) };
         let mut threads = Threads::new(&mut self.pool, own);
+        if let Some(paged) = &mut self.paged {
+            paged.begin_step(plan.shape.phase, rows);
+        }
         for (op, bytes) in plan.ops.iter().zip(&layout.temporaries) {
+            if let (Some(paged), Op::Experts(op)) = (&mut self.paged, op) {
+                paged.require(op, &pass)?;
+            }
+            let paged = self.paged.as_ref();
             // SAFETY: while this operation runs, the layout gives these bytes to nothing else.
             let shared = unsafe { &mut *scratch.values(bytes.start, bytes.len()) };
-            kernel(op).run(&pass, &mut threads, &mut Space::new(shared));
+            kernel(op).run(
+                &Pass { paged, ..pass },
+                &mut threads,
+                &mut Space::new(shared),
+            );
             finished(op, rows);
         }
         Ok(Outcome {
@@ -158,7 +176,8 @@ impl Backend for Cpu {
         PROMPT_ROWS
     }
 
-    /// Weights are not copied. Their pages are read now, so that the first step need not wait.
+    /// Without paging, weights are not copied. Their pages are read now, so that the first step
+    /// need not wait.
     fn load(
         &mut self,
         plan: &Plan,
@@ -167,7 +186,13 @@ impl Backend for Cpu {
     ) -> Result<()> {
         plan.check()?;
         self.programs.clear();
-        self.caches = Some(Caches::new(plan, capacity)?);
+        (self.caches, self.paged) = (None, None);
+        let caches = Caches::new(plan, capacity)?;
+        self.paged = Paged::new(plan, progress)?;
+        self.caches = Some(caches);
+        if self.paged.is_some() {
+            return Ok(());
+        }
         let stored = plan.matrices().into_iter().flat_map(|matrix| &matrix.stack);
         let parts = stored.flat_map(|stored| [&stored.values, &stored.scales]);
         let batches: Vec<&[u8]> = parts.flat_map(|bytes| bytes.chunks(LOAD_BYTES)).collect();
@@ -185,11 +210,14 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn prepare(&mut self, plan: Plan) -> Result<Prepared> {
+    fn prepare(&mut self, mut plan: Plan) -> Result<Prepared> {
         let layout = Layout::new(&plan, self.set, self.pool.threads())?;
         let caches = self.caches.as_ref().ok_or_else(not_loaded)?;
         for cache in plan.caches() {
             caches.region(cache).ok_or_else(not_loaded)?;
+        }
+        if let Some(paged) = &self.paged {
+            paged.adopt(&mut plan).ok_or_else(not_loaded)?;
         }
         if layout.bytes() > self.scratch.bytes() {
             self.scratch = Region::dense(layout.bytes())?;
@@ -270,6 +298,26 @@ impl Backend for Cpu {
             start = Instant::now();
         })?;
         Ok(times)
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        self.paged.as_ref().map(Paged::traffic)
+    }
+
+    fn assist(&mut self, share: &ExpertShare, output: &mut [f32]) -> Result<()> {
+        let assisting = Assisting::new(share, output.len(), self.set)?;
+        let (shared, own) = assisting.scratch_bytes();
+        let bytes = shared + own * self.pool.threads();
+        if bytes > self.assist_scratch.bytes() {
+            self.assist_scratch = Region::new(bytes)?;
+        }
+        // SAFETY: nothing else uses this region.
+        let (shared, own) =
+            unsafe { &mut *self.assist_scratch.values(0, bytes) }.split_at_mut(shared);
+        self.pool.linger();
+        let mut threads = Threads::new(&mut self.pool, own);
+        assisting.run(output, &mut threads, &mut Space::new(shared));
+        Ok(())
     }
 
     /// The best of a few products with an f32 matrix that is too large for any cache.

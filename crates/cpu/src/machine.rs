@@ -5,7 +5,7 @@ use std::num::NonZero;
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 use rorqual_ops::{Error, Result};
-use sysinfo::{CpuRefreshKind, System};
+use sysinfo::{CpuRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// Zeroed memory whose pages cost nothing until they are written.
 pub struct Region(MmapRaw);
@@ -42,11 +42,17 @@ impl Region {
     }
 }
 
-/// Bytes that are free or hold only cached files, within the limit of the process's container.
+/// Bytes that are free or hold only cached files, within the limits of the process's control group
+/// and of those above it.
 pub fn available_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
-    let limits = system.cgroup_limits();
+    let pid = Pid::from_u32(std::process::id());
+    let only = ProcessesToUpdate::Some(&[pid]);
+    system.refresh_processes_specifics(only, false, ProcessRefreshKind::nothing().without_tasks());
+    // A container may show its own group as the root, and not under the name that the process has.
+    let limits = system.process(pid).and_then(Process::cgroup_limits);
+    let limits = limits.or_else(|| system.cgroup_limits());
     let allowed = limits.map_or(u64::MAX, |l| l.total_memory.saturating_sub(l.rss));
     system.available_memory().min(allowed)
 }

@@ -41,7 +41,7 @@ const GROUP: usize = 16;
 /// Columns of quantised weights that are unpacked together.
 pub const RUN: usize = GROUP * LANES;
 
-/// One matrix, where the file has it.
+/// One matrix, as the file stores it.
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
     format: Format,
@@ -55,11 +55,15 @@ pub struct Weights<'a> {
 
 impl<'a> Weights<'a> {
     pub fn new(matrix: &'a Matrix, entry: usize) -> Self {
-        let stored = &matrix.stack[entry];
+        Self::moved(matrix, matrix.stack[entry].arrays().map(|bytes| &bytes[..]))
+    }
+
+    /// An entry of `matrix` whose arrays have been copied elsewhere.
+    pub fn moved(matrix: &Matrix, [values, scales, biases]: [&'a [u8]; 3]) -> Self {
         Self {
-            scales: &stored.scales,
-            biases: &stored.biases,
-            ..Self::over(matrix.format, matrix.columns, &stored.values)
+            scales,
+            biases,
+            ..Self::over(matrix.format, matrix.columns, values)
         }
     }
 

@@ -14,6 +14,8 @@ mod store;
 
 use rorqual_ops::{Op, Plan, Precision, Rope, Shape};
 
+pub use experts::Assisting;
+
 use crate::grid::Space;
 use crate::pass::{Pass, Threads};
 use crate::simd::InstructionSet;

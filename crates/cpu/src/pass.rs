@@ -11,6 +11,7 @@ use crate::cache::Caches;
 use crate::grid::{Grid, GridMut, Space};
 use crate::machine::Region;
 use crate::ops::Setting;
+use crate::paged::Paged;
 use crate::pool::Pool;
 use crate::program::Program;
 
@@ -40,6 +41,7 @@ pub struct Pass<'a> {
     pub program: &'a Program,
     pub scratch: &'a Region,
     pub caches: &'a Caches,
+    pub paged: Option<&'a Paged>,
     pub step: &'a Step<'a>,
     /// For each row of the step.
     pub faults: &'a [AtomicBool],

@@ -14,6 +14,9 @@ use std::time::{Duration, Instant};
 /// Longer than the serial stretches of a step, and about what a few wake-ups cost.
 const SPIN: Duration = Duration::from_micros(100);
 
+/// Longer than a GPU takes between the jobs that it hands over, even from one token to the next.
+const LINGER: Duration = Duration::from_millis(5);
+
 /// Runs some tasks on the thread with the given number.
 type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
@@ -31,6 +34,7 @@ struct Board {
     unfinished: AtomicUsize,
     sleepers: AtomicUsize,
     threads: usize,
+    lingering: AtomicBool,
     closed: AtomicBool,
     panicked: AtomicBool,
 }
@@ -56,10 +60,23 @@ impl Board {
         }
     }
 
+    /// Whether one came before it was time to park.
+    fn await_job(&self) -> bool {
+        let mut waited = Duration::ZERO;
+        while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
+            waited += SPIN;
+            if waited >= LINGER || !self.lingering.load(Relaxed) {
+                return false;
+            }
+            thread::yield_now();
+        }
+        true
+    }
+
     fn serve(&self, thread: usize) {
         while !self.closed.load(Acquire) {
             self.help(thread);
-            if !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
+            if !self.await_job() {
                 self.sleepers.fetch_add(1, SeqCst);
                 if self.unclaimed.load(SeqCst) == 0 {
                     thread::park();
@@ -111,6 +128,11 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.board.threads
+    }
+
+    /// From now on, workers stay awake through the gaps that another device leaves between jobs.
+    pub fn linger(&self) {
+        self.board.lingering.store(true, Relaxed);
     }
 
     /// Runs each of `tasks` once, in runs of neighbours, and returns when all are done.

@@ -3,10 +3,41 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use rorqual_ops::{Bytes, Error, Matrix, Result};
+
+/// Reads in flight. A solid-state disk needs several to reach its speed.
+const READERS: usize = 8;
+
+/// The most in one read, and so in what each reader still does for a forecast that proved wrong.
+const READ_BYTES: usize = 1 << 20;
+
+pub(crate) fn readers() -> Result<ThreadPool> {
+    let builder = ThreadPoolBuilder::new().num_threads(READERS);
+    let builder = builder.thread_name(|number| format!("rorqual-read-{number}"));
+    (builder.build()).map_err(|why| Error::Device(format!("cannot start threads: {why}")))
+}
+
+/// Cuts `bytes`, which go `skew` into some room, into aligned reads: each one's bytes, its range of
+/// the room, and their lead in that.
+pub(crate) fn pieces(
+    bytes: &Bytes,
+    skew: usize,
+    alignment: usize,
+) -> impl Iterator<Item = (Bytes, Range<usize>, usize)> {
+    let end = skew + bytes.len();
+    (0..end).step_by(READ_BYTES).map(move |from| {
+        let (first, last) = (from.max(skew), end.min(from + READ_BYTES));
+        let piece = bytes
+            .slice(first - skew..last - skew)
+            .expect("it is inside");
+        (piece, from..last.next_multiple_of(alignment), first - from)
+    })
+}
 
 /// The files behind some matrices.
 pub struct Files {
@@ -78,8 +109,15 @@ impl Files {
     pub fn announce(&self, bytes: &Bytes) {
         #[cfg(target_os = "linux")]
         if let Some((file, _, offset)) = self.find(bytes) {
-            let length = std::num::NonZero::new(bytes.len() as u64);
-            rustix::fs::fadvise(file, offset, length, rustix::fs::Advice::WillNeed).ok();
+            // Linux starts no more for one call than the disk takes in one request.
+            const ADVICE_BYTES: usize = 256 << 10;
+            for (start, piece) in (offset..)
+                .step_by(ADVICE_BYTES)
+                .zip(bytes.chunks(ADVICE_BYTES))
+            {
+                let length = std::num::NonZero::new(piece.len() as u64);
+                rustix::fs::fadvise(file, start, length, rustix::fs::Advice::WillNeed).ok();
+            }
         }
         #[cfg(target_os = "macos")]
         if let Some((file, _, offset)) = self.find(bytes) {

@@ -5,11 +5,13 @@
 //! from the files; any other copies what `Slots` tells it to.
 
 mod banks;
+mod copies;
 mod files;
 mod loader;
 mod slots;
 
 pub use banks::{Banks, Part, least_bytes};
+pub use copies::{copy_matrices, relocated};
 pub use files::Files;
 pub use loader::Loader;
 pub use slots::{Fetch, Slots};

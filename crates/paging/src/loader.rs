@@ -1,21 +1,16 @@
 //! Fills slots in the host's memory from the files, with many reads at once.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, slice_from_raw_parts_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 use rorqual_ops::{Bytes, Error, Result};
 
 use crate::banks::SECTOR;
+use crate::files::{pieces, readers};
 use crate::{Fetch, Files, Part, Slots};
-
-/// Reads in flight. A solid-state disk needs several to reach its speed.
-const READERS: usize = 8;
-
-/// The most in one read, and so in what each reader still does for a forecast that proved wrong.
-const READ_BYTES: usize = 1 << 20;
 
 /// Bytes that one read owns.
 struct Target(*mut [u8]);
@@ -58,12 +53,8 @@ impl Loader {
         // The system's cache would hold each expert a second time, outside the budget.
         let direct = aligned && banks.alignment == SECTOR;
         let files = Files::open(matrices.map(|matrix| &**matrix), direct)?;
-        let readers = (ThreadPoolBuilder::new().num_threads(READERS))
-            .thread_name(|number| format!("rorqual-read-{number}"))
-            .build();
         Ok(Self {
-            readers: readers
-                .map_err(|why| Error::Device(format!("cannot start threads: {why}")))?,
+            readers: readers()?,
             files: Arc::new(files),
             slots,
             blocks,
@@ -83,6 +74,22 @@ impl Loader {
     /// Where a part of an expert lies.
     pub fn address(&self, part: &Part) -> *mut u8 {
         self.blocks[part.block].as_ptr().wrapping_add(part.offset)
+    }
+
+    /// The arrays of each matrix of an expert of the last [`Self::require`].
+    pub fn arrays(&self, layer: usize, expert: usize) -> [[&[u8]; 3]; 3] {
+        let slot = self.slots.required_slot(layer, expert);
+        let mut arrays = [[&[][..]; 3]; 3];
+        for part in self
+            .slots
+            .banks()
+            .parts(layer, expert, slot.expect("it was required"))
+        {
+            // SAFETY: the part is in its block, and keeps its slot while the loader is borrowed.
+            arrays[part.matrix][part.array] =
+                unsafe { std::slice::from_raw_parts(self.address(&part), part.bytes.len()) };
+        }
+        arrays
     }
 
     /// Returns once a layer's chosen experts are in their slots, with those of `forecast`, a later
@@ -144,20 +151,14 @@ impl Loader {
         Batch { fetches, failures }
     }
 
-    /// Cuts a part into reads of whole sectors: each one's bytes, its target, and their lead in it.
+    /// The [`pieces`] of a part, in its slot.
     fn reads<'a>(&self, part: Part<'a>) -> impl Iterator<Item = (Bytes, Target, usize)> + use<'a> {
         let alignment = self.slots.banks().alignment;
         let skew = part.offset % alignment;
-        let (start, end) = (
-            self.address(&part).wrapping_sub(skew),
-            skew + part.bytes.len(),
-        );
-        (0..end).step_by(READ_BYTES).map(move |from| {
-            let (first, last) = (from.max(skew), end.min(from + READ_BYTES));
-            let bytes = part.bytes.slice(first - skew..last - skew);
-            let length = (last - from).next_multiple_of(alignment);
-            let target = std::ptr::slice_from_raw_parts_mut(start.wrapping_add(from), length);
-            (bytes.expect("it is inside"), Target(target), first - from)
+        let start = self.address(&part).wrapping_sub(skew);
+        pieces(part.bytes, skew, alignment).map(move |(bytes, room, lead)| {
+            let target = slice_from_raw_parts_mut(start.wrapping_add(room.start), room.len());
+            (bytes, Target(target), lead)
         })
     }
 

@@ -82,6 +82,14 @@ impl Slots {
         self.experts[layer][expert].slot
     }
 
+    /// Where an expert is, if this turn has required it.
+    pub(crate) fn required_slot(&self, layer: usize, expert: usize) -> Option<usize> {
+        let expert = self.experts[layer][expert];
+        expert
+            .slot
+            .filter(|_| expert.turn == self.turn && !expert.foreseen)
+    }
+
     pub fn parts(&self, fetch: Fetch) -> impl Iterator<Item = Part<'_>> {
         self.banks.parts(fetch.layer, fetch.expert, fetch.slot)
     }

@@ -5,12 +5,13 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use rorqual_ops::scalar::add_scaled;
-use rorqual_ops::{Experts, FeedForward, SwiGlu};
+use rorqual_ops::{Error, ExpertShare, Experts, FeedForward, Phase, Result, Shape, SwiGlu};
 
 use super::project::{Rounding, copy_lines, multiplier};
 use super::{Kernel, Setting};
 use crate::grid::{Grid, GridMut, Space, nth, nth_below};
 use crate::matmul::{Inputs, Line, Multiplier, PANEL, Weights};
+use crate::paged::CachedLayer;
 use crate::pass::{Pass, Threads};
 use crate::simd::*;
 
@@ -42,23 +43,26 @@ struct Schedule<'a> {
 }
 
 impl Schedule<'_> {
-    /// `choose` gives the expert and the weight for a row and one of its `choices`.
+    /// `choose` gives the expert and the weight for a row and one of its `choices`, unless that
+    /// one is left out.
     fn fill(
         self,
         rows: usize,
         choices: usize,
-        choose: impl Fn(usize, usize) -> (u32, f32),
+        choose: impl Fn(usize, usize) -> Option<(u32, f32)>,
     ) -> Self {
-        let visits = &mut self.visits[..rows * choices];
-        for (index, visit) in visits.iter_mut().enumerate() {
-            let ((expert, weight), choice) =
-                (choose(index / choices, index % choices), index as u32);
-            *visit = Visit {
-                expert,
-                choice,
-                weight,
-            };
+        let mut made = 0;
+        for choice in 0..rows * choices {
+            if let Some((expert, weight)) = choose(choice / choices, choice % choices) {
+                self.visits[made] = Visit {
+                    expert,
+                    choice: choice as u32,
+                    weight,
+                };
+                made += 1;
+            }
         }
+        let visits = &mut self.visits[..made];
         visits.sort_unstable_by_key(|visit| (visit.expert, visit.choice));
         for (row, visit) in self.rows.iter_mut().zip(&*visits) {
             *row = visit.choice / choices as u32;
@@ -123,6 +127,7 @@ fn swiglu<I: Isa>(s: I, gates: &mut [f32], ups: &Line, limit: f32) {
 /// Networks at work on one step.
 struct Feeding<'a> {
     networks: &'a SwiGlu,
+    cached: Option<CachedLayer<'a>>,
     setting: Setting,
     choices: usize,
     schedule: Schedule<'a>,
@@ -151,6 +156,7 @@ impl<'a> Feeding<'a> {
         let (rows, visits) = (setting.shape.rows, setting.shape.rows * choices);
         Self {
             networks,
+            cached: None,
             setting,
             choices,
             schedule: Schedule {
@@ -167,12 +173,13 @@ impl<'a> Feeding<'a> {
     fn run(
         self,
         (input, shared): (Grid<'a, f32>, Option<Grid<f32>>),
-        choose: impl Fn(usize, usize) -> (u32, f32),
+        choose: impl Fn(usize, usize) -> Option<(u32, f32)>,
         output: GridMut<f32>,
         threads: &mut Threads,
     ) {
         let work = Work {
             networks: self.networks,
+            cached: self.cached,
             setting: self.setting,
             schedule: self.schedule.fill(input.height(), self.choices, choose),
         };
@@ -186,28 +193,32 @@ impl<'a> Feeding<'a> {
 
 struct Work<'a> {
     networks: &'a SwiGlu,
+    cached: Option<CachedLayer<'a>>,
     setting: Setting,
     schedule: Schedule<'a>,
 }
 
 impl Work<'_> {
+    /// An expert's gate, up and down matrices.
+    fn weights(&self, expert: usize) -> [Weights<'_>; 3] {
+        match self.cached {
+            Some(layer) => layer.weights(expert),
+            None => (self.networks.matrices()).map(|matrix| Weights::new(matrix, expert)),
+        }
+    }
+
     /// The gate and up projections, and their SwiGLU. A task is a panel of one expert.
     fn activate(&self, inputs: Inputs, hidden: &GridMut<f32>, threads: &mut Threads) {
-        let (
-            SwiGlu {
-                gate, up, limit, ..
-            },
-            set,
-        ) = (self.networks, self.setting.set);
+        let (limit, set) = (self.networks.limit, self.setting.set);
         let Schedule { rows, batches, .. } = &self.schedule;
-        let panels = gate.rows / PANEL;
+        let panels = self.networks.gate.rows / PANEL;
         threads.share(batches.len() * panels, |tasks, space| {
             let mut multiplier = own(self.networks, self.setting, space);
             for task in tasks {
                 let (batch, panel) = (batches[task / panels], task % panels);
                 let columns = move || nth(panel, PANEL);
                 let inputs = inputs.pick(&rows[batch.start..batch.end]);
-                let [gate, up] = [gate, up].map(|matrix| Weights::new(matrix, batch.expert));
+                let [gate, up, _] = self.weights(batch.expert);
                 multiplier.multiply(&gate, columns(), &inputs, &mut |first, gates| {
                     vectorized!(set, |s| {
                         // SAFETY: these columns of the batch's rows are this task's.
@@ -219,7 +230,7 @@ impl Work<'_> {
                         for (visit, line) in (batch.start + first..).zip(ups) {
                             hidden.view().prefetch(visit + ups.len(), columns());
                             // SAFETY: as above.
-                            swiglu(s, unsafe { hidden.claim(visit, columns()) }, line, *limit);
+                            swiglu(s, unsafe { hidden.claim(visit, columns()) }, line, limit);
                         }
                     });
                 });
@@ -245,7 +256,7 @@ impl Work<'_> {
             let sums = |row| unsafe { output.claim(row, ours.clone()) };
             (0..height).for_each(|row| sums(row).fill(0.0));
             for batch in &*schedule.batches {
-                let down = Weights::new(&self.networks.down, batch.expert);
+                let [.., down] = self.weights(batch.expert);
                 let inputs = hidden.rows(batch.start..batch.end);
                 for panel in panels.clone() {
                     let columns = move || nth_below(panel, PANEL, width);
@@ -275,7 +286,12 @@ impl Kernel for FeedForward {
     fn run(&self, pass: &Pass, threads: &mut Threads, shared: &mut Space) {
         let feeding = Feeding::new(&self.network, 1, pass.setting, shared);
         let inputs = (pass.input(self.input), None);
-        feeding.run(inputs, |_, _| (0, 1.0), pass.output(self.output), threads);
+        feeding.run(
+            inputs,
+            |_, _| Some((0, 1.0)),
+            pass.output(self.output),
+            threads,
+        );
     }
 }
 
@@ -286,10 +302,81 @@ impl Kernel for Experts {
     }
 
     fn run(&self, pass: &Pass, threads: &mut Threads, shared: &mut Space) {
-        let feeding = Feeding::new(&self.networks, self.experts.width, pass.setting, shared);
+        let feeding = Feeding {
+            cached: pass.paged.map(|paged| paged.layer(&self.networks)),
+            ..Feeding::new(&self.networks, self.experts.width, pass.setting, shared)
+        };
         let (ids, weights) = (pass.input(self.experts), pass.input(self.weights));
-        let choose = |row, choice| (ids.row(row)[choice], weights.row(row)[choice]);
+        let choose = |row, choice| Some((ids.row(row)[choice], weights.row(row)[choice]));
         let inputs = (pass.input(self.input), self.shared.map(|b| pass.input(b)));
         feeding.run(inputs, choose, pass.output(self.output), threads);
+    }
+}
+
+/// A share of a layer's experts, which is computed for another device.
+pub struct Assisting<'a> {
+    share: &'a ExpertShare<'a>,
+    setting: Setting,
+    choices: usize,
+}
+
+impl<'a> Assisting<'a> {
+    /// For an output of `values`.
+    pub fn new(share: &'a ExpertShare, values: usize, set: InstructionSet) -> Result<Self> {
+        let SwiGlu { gate, down, .. } = share.networks;
+        let rows = share.input.len() / gate.columns;
+        let choices = share.experts.len() / rows.max(1);
+        let sizes = [share.input, share.weights].map(<[f32]>::len);
+        let sizes = (sizes, share.experts.len(), values);
+        if sizes
+            != (
+                [rows * gate.columns, rows * choices],
+                rows * choices,
+                rows * down.rows,
+            )
+        {
+            let name = &gate.name;
+            return Err(Error::Invalid(format!(
+                "a share of {name} is not of {rows} whole rows"
+            )));
+        }
+        let shape = Shape {
+            phase: Phase::Decode,
+            rows,
+            context: 0,
+        };
+        let setting = Setting {
+            set,
+            shape,
+            precision: share.precision,
+        };
+        Ok(Self {
+            share,
+            setting,
+            choices,
+        })
+    }
+
+    /// The bytes of scratch that threads share, and that each has to itself.
+    pub fn scratch_bytes(&self) -> (usize, usize) {
+        let (mut shared, mut space) = (Space::measuring(), Space::measuring());
+        Feeding::new(self.share.networks, self.choices, self.setting, &mut shared);
+        own(self.share.networks, self.setting, &mut space);
+        (shared.taken(), space.taken())
+    }
+
+    pub fn run(&self, output: &mut [f32], threads: &mut Threads, shared: &mut Space) {
+        let (share, SwiGlu { gate, down, .. }) = (self.share, self.share.networks);
+        let is_ours = |&id: &u32| (share.first..gate.stack.len()).contains(&(id as usize));
+        if !share.experts.iter().any(is_ours) {
+            return output.fill(0.0);
+        }
+        let choose = |row, choice| {
+            let at: usize = row * self.choices + choice;
+            is_ours(&share.experts[at]).then(|| (share.experts[at], share.weights[at]))
+        };
+        let feeding = Feeding::new(share.networks, self.choices, self.setting, shared);
+        let inputs = (Grid::new(share.input, gate.columns), None);
+        feeding.run(inputs, choose, GridMut::new(output, down.rows), threads);
     }
 }

@@ -1,5 +1,7 @@
 //! The table of cases, on every instruction set that this machine has.
 
+mod experts;
+
 use rorqual_cpu::{Cpu, InstructionSet};
 use rorqual_ops::{Backend, cases, testing};
 
