@@ -36,6 +36,7 @@ const LOAD_BYTES: usize = 16 << 20;
 pub struct Cpu {
     set: InstructionSet,
     pool: Pool,
+    preloads: bool,
     caches: Option<Caches>,
     paged: Option<Paged>,
     programs: Vec<Program>,
@@ -64,12 +65,20 @@ impl Cpu {
         Ok(Self {
             set,
             pool,
+            preloads: true,
             caches: None,
             paged: None,
             programs: Vec::new(),
             scratch: Region::new(0)?,
             assist_scratch: Region::new(0)?,
         })
+    }
+
+    /// Has `load` leave mapped weights unread, for one who will use only a few of them.
+    #[must_use]
+    pub fn without_preloading(mut self) -> Self {
+        self.preloads = false;
+        self
     }
 
     /// Runs a step, and tells `finished` of each operation and its rows.
@@ -190,7 +199,7 @@ impl Backend for Cpu {
         let caches = Caches::new(plan, capacity)?;
         self.paged = Paged::new(plan, progress)?;
         self.caches = Some(caches);
-        if self.paged.is_some() {
+        if self.paged.is_some() || !self.preloads {
             return Ok(());
         }
         let stored = plan.matrices().into_iter().flat_map(|matrix| &matrix.stack);
