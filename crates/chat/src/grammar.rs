@@ -183,6 +183,8 @@ impl Grammar {
         let was = std::mem::replace(&mut self.phase, phase);
         match (&mut self.answer, was) {
             (Answer::CallsAfter(_, matcher) | Answer::Parsed(matcher), Phase::Parsing) => {
+                // llguidance keeps its last mask, by a key that other tokens can also arrive at.
+                matcher.invalidate_bias_cache();
                 match phase {
                     Phase::Parsing => matcher.rollback(tokens).map_err(brief),
                     _ => matcher.reset().map_err(brief),

@@ -162,6 +162,31 @@ fn rolling_back_restores_every_mask() {
     }
 }
 
+#[test]
+fn a_rejected_draft_leaves_no_mask_behind() {
+    let mut chat = Chat::new([Message::user("Go on.")], Thinking::Off);
+    chat.format = AnswerFormat::Schema(json!({}));
+    for (kind, codec) in Kind::each() {
+        let advance = |grammar: &mut Grammar, text| {
+            for token in codec.tokenizer().encode(text).unwrap() {
+                grammar.advance(token).unwrap();
+            }
+        };
+        let (mut drafted, mut plain) = (grammar(codec, &chat), grammar(codec, &chat));
+        advance(&mut drafted, "[");
+        advance(&mut plain, "[");
+        // Both end as far into a string, but only a key is followed by a colon.
+        let (draft, pick) = ("[\"", "{\"");
+        advance(&mut drafted, draft);
+        mask(&mut drafted);
+        let rejected = codec.tokenizer().encode(draft).unwrap().len();
+        drafted.roll_back(rejected).unwrap();
+        advance(&mut drafted, pick);
+        advance(&mut plain, pick);
+        assert!(mask(&mut drafted) == mask(&mut plain), "{kind:?}");
+    }
+}
+
 /// What a model that picks at random among the allowed tokens writes.
 fn ramble(codec: &Codec, chat: &Chat, rng: &mut fastrand::Rng) -> Vec<Piece> {
     let mut grammar = grammar(codec, chat);
