@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rorqual_models::{Model, Picking};
 use rorqual_ops::sampling::Rule;
-use rorqual_ops::{Backend, KernelTime, Phase};
+use rorqual_ops::{Backend, KernelTime, Phase, Traffic};
 
 use crate::draws::Draws;
 use crate::engram::ReadAhead;
@@ -90,6 +90,16 @@ impl Engine {
         self.backend.name()
     }
 
+    /// What paging experts has cost since the load, if any are paged.
+    pub fn traffic(&self) -> Option<Traffic> {
+        self.backend.traffic()
+    }
+
+    /// The share of a GPU's paged experts that the CPU computes in decode, once it has loaded.
+    pub fn cpu_percent(&self) -> u8 {
+        self.backend.cpu_percent()
+    }
+
     /// Measures how many bytes a second the device reads from its memory.
     pub fn bandwidth(&mut self) -> Result<f64> {
         Ok(self.backend.bandwidth()?)
@@ -103,7 +113,7 @@ impl Engine {
         let (model, fit) = (&self.model, &self.fit);
         (self.backend).load(&fit.inventory(model), fit.capacity, progress)?;
         if self.foresight {
-            let mut plans = Bucket::covering(model, fit).map(|bucket| bucket.plan(model).plan);
+            let mut plans = Bucket::covering(model, fit).map(|bucket| bucket.plan(model, fit).plan);
             with_notice(|| self.backend.foresee(&mut plans))?;
         }
         self.loaded = true;
@@ -259,7 +269,7 @@ impl Engine {
         let bucket = self.bucket(Kind::Decode(Picking::Greedy), rows, end);
         let prepared = self.ready(bucket)?.prepared;
         Ok(StepCost {
-            bytes: bucket.plan(&self.model).plan.weight_bytes_read(rows),
+            bytes: (bucket.plan(&self.model, &self.fit).plan).weight_bytes_read(rows),
             dispatches: self.backend.dispatches(prepared),
         })
     }
@@ -283,6 +293,6 @@ impl Engine {
 
     pub(crate) fn ready(&mut self, bucket: Bucket) -> Result<Arc<Ready>> {
         self.load(&|_| {})?;
-        self.plans.get(bucket, &self.model, &mut *self.backend)
+        (self.plans).get(bucket, &self.model, &self.fit, &mut *self.backend)
     }
 }

@@ -5,13 +5,16 @@ use crate::{Fit, Size};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "the model does not fit on {device}: it needs {needs}, but the budget is {}; {remedy}",
-        Size(*budget)
+        "the model does not fit on {device}: it needs {needs}, but the budget is {}{}; {remedy}",
+        Size(*budget),
+        host.map_or(String::new(), |host| format!(", and the host can add only {}", Size(host)))
     )]
     DoesNotFit {
         device: String,
-        needs: Fit,
+        needs: Box<Fit>,
         budget: u64,
+        /// What the CPU could have taken beside the device.
+        host: Option<u64>,
         remedy: String,
     },
     #[error(

@@ -1,23 +1,17 @@
-//! Works out, before anything is loaded, how much of what is asked for a device can hold.
+//! Works out, before anything is loaded, how much of what is asked for a device can hold, and
+//! where the rest goes.
 
-use std::fmt;
+mod host;
+mod search;
+mod spill;
+mod summary;
 
 use rorqual_models::Model;
-use rorqual_ops::{Backend, Capacity, MAX_DECODE_ROWS, PAGE_TOKENS, Plan};
+use rorqual_ops::{Backend, Capacity, MAX_DECODE_ROWS, Paging, Placement, Plan};
 
-use crate::draws::{DRAWN, FULL};
-use crate::pages::pages_for;
-use crate::plans::{Bucket, Kind, SHORTEST_CHUNK};
+use self::search::Search;
+use crate::plans::{Bucket, Kind};
 use crate::{Error, Result};
-
-/// Prompts slow down in chunks below this, so the default context gives way before they do.
-const SHORTEST_FAST_CHUNK: usize = 512;
-
-/// Further pages may take an eighth of the weights' size, or this much beside a small model.
-const LEAST_SPARE: u64 = 1 << 30;
-
-/// Half of what a GPU's kernels can index.
-const LARGEST_GROWN_CACHE: u64 = 2 << 30;
 
 /// What an engine must have room for.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +20,10 @@ pub struct Demand {
     pub context: Option<usize>,
     /// Bytes for weights, caches and scratch. By default what the device can safely give.
     pub memory: Option<u64>,
+    /// The host's available memory, if the back end is a GPU that can hand work to the CPU.
+    pub host_memory: Option<u64>,
+    /// If such a GPU pages experts, the share that the CPU computes. By default the fastest.
+    pub cpu_percent: Option<u8>,
     /// Sequences open at once.
     pub sequences: usize,
     /// Tokens in all sequences together. By default they share one context's worth.
@@ -42,6 +40,8 @@ impl Default for Demand {
         Self {
             context: None,
             memory: None,
+            host_memory: None,
+            cpu_percent: None,
             sequences: 1,
             tokens: None,
             decode_rows: MAX_DECODE_ROWS,
@@ -50,8 +50,29 @@ impl Default for Demand {
     }
 }
 
-/// An engine's limits, and the bytes that they take.
-#[derive(Clone, Copy, Debug)]
+impl Demand {
+    fn check(&self, model: &Model) -> Result<()> {
+        let context = self.context.unwrap_or(model.context());
+        if context > model.context() {
+            return Err(Error::PastModelContext {
+                tokens: context,
+                context: model.context(),
+            });
+        }
+        if [context, self.sequences, self.decode_rows].contains(&0) {
+            let message = "an engine needs room for at least one token";
+            return Err(Error::Invalid(message.into()));
+        }
+        if self.cpu_percent > Some(100) {
+            let message = "the CPU's share of the experts is a percentage; give 0 to 100";
+            return Err(Error::Invalid(message.into()));
+        }
+        Ok(())
+    }
+}
+
+/// An engine's limits, where its weights go, and the bytes that they take.
+#[derive(Clone, Debug, Default)]
 pub struct Fit {
     /// The longest sequence.
     pub context: usize,
@@ -60,217 +81,84 @@ pub struct Fit {
     /// The most rows in a decode step.
     pub decode_rows: usize,
     pub capacity: Capacity,
+    pub placement: Placement,
+    /// On the device. Routed experts that are paged count as their cache.
     pub weights: u64,
     pub caches: u64,
     pub scratch: u64,
+    /// Where memory is shared, what the budget keeps for snapshots and for the program itself.
+    pub reserve: u64,
+    /// With the CPU, beside a GPU. They too count paged experts as their cache.
+    pub hosted_weights: u64,
+    pub hosted_caches: u64,
+    /// All routed experts, wherever they are.
+    pub experts: u64,
+    /// The host's memory for the prefix cache's snapshots of rings.
+    pub snapshots: u64,
+}
+
+/// How much of a model its device holds, from the fastest case to the slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Residence {
+    Whole,
+    /// All but some routed experts.
+    Paged,
+    /// Some operations run on the CPU, beside a GPU.
+    Hosted,
 }
 
 impl Fit {
-    /// Meets `demand` within the budget, by shortening first the prompt chunk and then, unless it
-    /// was given, the context.
+    /// Meets `demand` within the budget. A model is kept whole by shortening first the prompt
+    /// chunk and then, unless it was given, the context. Failing that its routed experts are
+    /// paged, and failing that the CPU takes what the device cannot hold.
     pub fn find(model: &Model, backend: &dyn Backend, demand: &Demand) -> Result<Self> {
-        let budget = demand.memory.unwrap_or_else(|| backend.memory());
-        let mut demand = *demand;
-        loop {
-            match Self::within(budget, model, backend, &demand) {
-                found if !demand.elastic => return found,
-                Ok(fit) if !fit.is_crowded(model, &demand) => return Ok(fit.grown(model, budget)),
-                Ok(_) | Err(Error::DoesNotFit { .. }) if demand.sequences > 1 => {
-                    demand.sequences /= 2;
-                    demand.decode_rows = (demand.decode_rows / 2).max(MAX_DECODE_ROWS);
-                }
-                found => return found,
-            }
-        }
-    }
-
-    /// Whether the sequences' own state has cost much of the context.
-    fn is_crowded(&self, model: &Model, demand: &Demand) -> bool {
-        let sequences = self.capacity.sequences;
-        let own = self.inventory(model).resident_bytes(Capacity {
-            sequences,
-            pages: sequences,
-        });
-        self.context < demand.context.unwrap_or(model.context())
-            && own - self.weights > self.caches / 4
-    }
-
-    /// With more pages, in up to half of the memory that is left.
-    fn grown(mut self, model: &Model, budget: u64) -> Self {
-        let inventory = self.inventory(model);
-        let page_bytes = inventory.caches().into_iter().map(|cache| {
-            let one_page = Capacity {
-                sequences: 0,
-                pages: 1,
-            };
-            (cache.rows(one_page) * cache.row_bytes()) as u64
-        });
-        let (each, largest) =
-            page_bytes.fold((1, 1), |(sum, most), one| (sum + one, one.max(most)));
-        let spare = ((budget - self.total()) / 2).min((self.weights / 8).max(LEAST_SPARE));
-        let pages = (self.capacity.pages + (spare / each) as usize)
-            .min(self.capacity.sequences * pages_for(self.context))
-            .min((LARGEST_GROWN_CACHE / largest) as usize);
-        self.capacity.pages = self.capacity.pages.max(pages);
-        self.caches = inventory.resident_bytes(self.capacity) - self.weights;
-        self
-    }
-
-    fn within(budget: u64, model: &Model, backend: &dyn Backend, demand: &Demand) -> Result<Self> {
-        let context = demand.context.unwrap_or(model.context());
-        if context > model.context() {
-            return Err(Error::PastModelContext {
-                tokens: context,
-                context: model.context(),
-            });
-        }
-        if [context, demand.sequences, demand.decode_rows].contains(&0) {
-            let message = "an engine needs room for at least one token";
-            return Err(Error::Invalid(message.into()));
-        }
-        let search = Search {
-            model,
-            backend,
-            demand,
-            budget,
+        demand.check(model)?;
+        let search = Search::new(model, backend, demand);
+        let found = match search.whole()? {
+            Some(fit) if fit.context >= search.useful_context() => Some(fit),
+            Some(cramped) => Some(search.paging_a_few()?.unwrap_or(cramped)),
+            None => search.spilled()?,
         };
-        let longest_chunk = backend.prompt_rows();
-        let fast_chunk = longest_chunk.min(SHORTEST_FAST_CHUNK);
-        let shortest_chunk = longest_chunk.min(SHORTEST_CHUNK);
-        if let Some(fit) = search.longest_chunk(context, longest_chunk, fast_chunk)? {
-            return Ok(fit);
-        }
-        let shortest_context = demand.context.unwrap_or(context.min(PAGE_TOKENS));
-        match search.longest_chunk(shortest_context, fast_chunk, shortest_chunk)? {
-            Some(fit) => search.longest_context(fit, context),
-            None => Err(search.refusal(shortest_context, shortest_chunk)?),
+        found.map_or_else(|| Err(search.refusal()?), Ok)
+    }
+
+    pub fn residence(&self) -> Residence {
+        match (self.placement.hosted.is_empty(), self.placement.paging) {
+            (true, None) => Residence::Whole,
+            (true, Some(_)) => Residence::Paged,
+            (false, _) => Residence::Hosted,
         }
     }
 
+    /// How routed experts are paged, by the device or by the CPU beside it.
+    pub fn paging(&self) -> Option<Paging> {
+        self.placement.paging.or(self.placement.hosted_paging)
+    }
+
+    /// Whether each chunk of a prompt, however short, fetches many experts anew.
+    pub(crate) fn streams_experts(&self) -> bool {
+        self.paging().is_some()
+    }
+
+    /// What it takes of the device's budget.
     pub fn total(&self) -> u64 {
-        self.weights + self.caches + self.scratch
+        self.weights + self.caches + self.scratch + self.reserve
+    }
+
+    /// About what that would be if the device held everything.
+    pub fn total_if_whole(&self) -> u64 {
+        let absent = (self.paging()).map_or(0, |it| self.experts.saturating_sub(it.cache_bytes));
+        self.total() + self.hosted_weights + self.hosted_caches + absent
+    }
+
+    /// What the progress of [`crate::Engine::load`] adds up to.
+    pub fn bytes_to_load(&self) -> u64 {
+        self.weights + self.hosted_weights
     }
 
     /// A plan that names every weight and cache that a step within these limits uses.
-    pub(crate) fn inventory(&self, model: &Model) -> Plan {
-        model.inventory(Bucket::largest(Kind::Fill, model, self).context)
-    }
-}
-
-impl fmt::Display for Fit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [total, weights, caches, scratch] =
-            [self.total(), self.weights, self.caches, self.scratch].map(Size);
-        let context = self.context;
-        write!(
-            f,
-            "{total} ({weights} of weights, {caches} of caches for {context} tokens and {scratch} \
-             of scratch)"
-        )
-    }
-}
-
-struct Search<'a> {
-    model: &'a Model,
-    backend: &'a dyn Backend,
-    demand: &'a Demand,
-    budget: u64,
-}
-
-impl Search<'_> {
-    fn measure(&self, context: usize, prompt_rows: usize) -> Result<Fit> {
-        let sequences = self.demand.sequences;
-        let tokens = self.demand.tokens.unwrap_or(context);
-        // Each sequence may end in a page that is partly empty.
-        let pages = pages_for(tokens) + sequences - 1;
-        let mut fit = Fit {
-            context,
-            prompt_rows,
-            decode_rows: self.demand.decode_rows,
-            capacity: Capacity { sequences, pages },
-            weights: 0,
-            caches: 0,
-            scratch: 0,
-        };
-        let plan = fit.inventory(self.model);
-        fit.weights = plan.resident_bytes(Capacity {
-            sequences: 0,
-            pages: 0,
-        });
-        fit.caches = plan.resident_bytes(fit.capacity) - fit.weights;
-        let drafts = Kind::of_drafts(self.model, DRAWN).into_iter();
-        for kind in drafts.chain([Kind::Decode(FULL), Kind::Prompt(FULL), Kind::Score]) {
-            let plan = Bucket::largest(kind, self.model, &fit)
-                .plan(self.model)
-                .plan;
-            fit.scratch = fit.scratch.max(self.backend.scratch_bytes(&plan)?);
-        }
-        Ok(fit)
-    }
-
-    fn attempt(&self, context: usize, prompt_rows: usize) -> Result<Option<Fit>> {
-        let fit = self.measure(context, prompt_rows)?;
-        Ok((fit.total() <= self.budget).then_some(fit))
-    }
-
-    /// Halves the chunk, from `rows` down to `fewest`, until `context` fits.
-    fn longest_chunk(&self, context: usize, mut rows: usize, fewest: usize) -> Result<Option<Fit>> {
-        loop {
-            let fit = self.attempt(context, rows)?;
-            if fit.is_some() || rows <= fewest {
-                return Ok(fit);
-            }
-            rows = (rows / 2).max(fewest);
-        }
-    }
-
-    /// Lengthens the context of `fit` by whole pages, up to `most` tokens.
-    fn longest_context(&self, mut fit: Fit, most: usize) -> Result<Fit> {
-        let mut too_many = pages_for(most) + 1;
-        loop {
-            let fitting = pages_for(fit.context);
-            let pages = fitting.midpoint(too_many);
-            if pages == fitting {
-                return Ok(fit);
-            }
-            match self.attempt(most.min(pages * PAGE_TOKENS), fit.prompt_rows)? {
-                Some(longer) => fit = longer,
-                None => too_many = pages,
-            }
-        }
-    }
-
-    fn refusal(&self, context: usize, prompt_rows: usize) -> Result<Error> {
-        let more = match self.demand.memory {
-            Some(_) => "raise --memory",
-            None => "free some memory or choose another --device",
-        };
-        let less = match self.attempt(context.min(PAGE_TOKENS), prompt_rows)? {
-            Some(short) => {
-                let longest = self.longest_context(short, context)?.context;
-                format!("keep the input and --context within {longest} tokens")
-            }
-            None => "use a smaller model or quantisation".into(),
-        };
-        Ok(Error::DoesNotFit {
-            device: self.backend.name(),
-            needs: self.measure(context, prompt_rows)?,
-            budget: self.budget,
-            remedy: format!("{more}, or {less}"),
-        })
-    }
-}
-
-/// A count of bytes, shown in binary units.
-#[derive(Clone, Copy, Debug)]
-pub struct Size(pub u64);
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
-        let power = (self.0.max(1).ilog(1024) as usize).min(UNITS.len() - 1);
-        let value = self.0 as f64 / 1024f64.powi(power as i32);
-        let decimals = usize::from(power > 0);
-        f.pad(&format!("{value:.decimals$} {}", UNITS[power]))
+    pub fn inventory(&self, model: &Model) -> Plan {
+        let context = Bucket::largest(Kind::Fill, model, self).context;
+        model.inventory(context).placed(&self.placement)
     }
 }

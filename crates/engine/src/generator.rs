@@ -81,7 +81,7 @@ impl Generator {
             running: Vec::new(),
             changed: false,
             taken: 0,
-            pace: Pace::new(engine.fit().prompt_rows),
+            pace: Pace::new(engine.fit().prompt_rows, engine.fit().streams_experts()),
             costs: Costs::default(),
             counters: Counters::default(),
             engine,
@@ -193,6 +193,7 @@ impl Generator {
             pages_in_use: pages.in_use(),
             pages_cached: pages.available() - pages.free(),
             snapshot_bytes: self.cache.snapshot_bytes(),
+            traffic: self.engine.traffic(),
             ..self.counters
         }
     }

@@ -149,19 +149,23 @@ impl Bucket {
         buckets.filter(|bucket| !bucket.kind.is_variant() || bucket.context <= SHORTEST_CONTEXT)
     }
 
-    pub fn plan(self, model: &Model) -> ModelPlan {
+    pub fn plan(self, model: &Model, fit: &Fit) -> ModelPlan {
         let shape = Shape {
             phase: self.kind.phase(),
             rows: self.rows,
             context: self.context,
         };
-        match self.kind {
+        let built = match self.kind {
             Kind::Decode(picking) => model.plan(shape, Logits::All, picking),
             Kind::Prompt(picking) => model.plan(shape, Logits::Last, picking),
             Kind::Fill => model.plan(shape, Logits::None, Picking::Greedy),
             Kind::Shortcut => model.shortcut_plan(shape),
             Kind::Score => model.plan(shape, Logits::All, Picking::Greedy),
             Kind::Draft(step, picking) => model.draft_plan(shape, step, picking),
+        };
+        ModelPlan {
+            plan: built.plan.placed(&fit.placement),
+            ..built
         }
     }
 }
@@ -195,13 +199,14 @@ impl Plans {
         &mut self,
         bucket: Bucket,
         model: &Model,
+        fit: &Fit,
         backend: &mut dyn Backend,
     ) -> Result<Arc<Ready>> {
         if let Some(ready) = self.ready.get(&bucket) {
             return Ok(ready.clone());
         }
         let start = Instant::now();
-        let built = bucket.plan(model);
+        let built = bucket.plan(model, fit);
         let ready = Arc::new(Ready {
             logits: built.logits,
             draw: built.draw,

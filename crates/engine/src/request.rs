@@ -223,4 +223,6 @@ pub struct Counters {
     pub accepted_tokens: u64,
     /// Times that a request gave up its pages to an older one, and waited.
     pub preemptions: u64,
+    /// What paging experts has cost, if any are paged.
+    pub traffic: Option<rorqual_ops::Traffic>,
 }

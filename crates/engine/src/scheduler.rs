@@ -34,9 +34,10 @@ impl Scheduler {
     pub fn start(mut generator: Generator) -> Result<Self> {
         generator.prepare()?;
         let engine = generator.engine();
-        let (limits, fit, device) = (engine.limits(), *engine.fit(), engine.device());
+        let (limits, fit, device) = (engine.limits(), engine.fit().clone(), engine.device());
         let most_requests = fit.capacity.sequences.saturating_add(generator.queue());
-        let (counters, (jobs, queue)) = (Arc::<Mutex<Counters>>::default(), mpsc::channel());
+        let (counters, (jobs, queue)) =
+            (Arc::new(Mutex::new(generator.counters())), mpsc::channel());
         let published = counters.clone();
         let thread = std::thread::spawn(move || work(generator, &queue, &published));
         Ok(Self {

@@ -153,7 +153,7 @@ fn run(backend: &mut dyn Backend, plan: &Plan, input: &[f32]) -> Result<Vec<f32>
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut found = Api::ALL.into_iter().flat_map(adapters).flatten();
     let gpu = Gpu::open(&found.next().ok_or("there is no GPU")?)?;
-    let mut backend = Fallback::new(gpu, || Ok(Box::new(Reference::default())));
+    let mut backend = Fallback::new(gpu, |_| Ok(Box::new(Reference::default())));
 
     let mut rng = Rng::with_seed(1);
     let plan = plan(&mut rng);

@@ -2,7 +2,7 @@
 
 mod checks;
 mod ledger;
-mod placement;
+mod moves;
 mod probe;
 mod segment;
 
@@ -10,29 +10,43 @@ pub use checks::Fault;
 pub use probe::first_departure;
 
 use rorqual_ops::{
-    Backend, Buffer, CacheRun, Capacity, Error, KernelTime, Outcome, Plan, Prepared, Result, Step,
+    Backend, Buffer, CacheRun, Capacity, Error, ExpertSource, KernelTime, Outcome, Paging,
+    Placement, Plan, Prepared, Result, Step, Traffic, identity,
 };
 
 use crate::Gpu;
+use crate::resident::Inventory;
 use ledger::Ledger;
-use placement::{Level, Placement, Segment};
+use moves::{Level, Moves, Segment};
 use segment::Values;
 
+/// What a host back end is opened for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// A few rows of a few operations, for which it should read no weight ahead.
+    Check,
+    /// A part of every step.
+    Compute,
+}
+
 /// Opens a back end that runs every operation, such as the CPU's.
-type OpenHost = Box<dyn Fn() -> Result<Box<dyn Backend>> + Send>;
+type OpenHost = Box<dyn Fn(Duty) -> Result<Box<dyn Backend>> + Send>;
 
 /// A [`Gpu`] that compares each new kernel with a host back end before it trusts it.
 ///
 /// An operation whose kernel does not compile, or is wrong, moves to simpler kernels and then to
 /// the host, with a warning. A plan then runs as segments, and the host carries buffers between
-/// them. With nothing amiss, a plan is one segment and this adds nothing to a step.
+/// them. So it does if [`Placement::hosted`] names anything. Otherwise a plan is one segment, and
+/// this adds nothing to a step.
 pub struct Fallback {
     gpu: Gpu,
     open_host: OpenHost,
-    /// Opened when an operation first moves there.
+    /// Opened when an operation first needs it.
     host: Option<Box<dyn Backend>>,
     ledger: Ledger,
-    placement: Placement,
+    /// What that has been given of the loaded plan's.
+    host_placement: Placement,
+    moves: Moves,
     fault: Option<Fault>,
     warnings: Vec<String>,
     loaded: Option<(Plan, Capacity)>,
@@ -64,18 +78,31 @@ fn staged(plans: &[Staged], plan: Prepared) -> Result<&Staged> {
     plans.get(plan.0).ok_or_else(unknown)
 }
 
+/// Should a failure move experts that come from disk, the host too must not read them all.
+fn host_placement(plan: &Plan) -> Placement {
+    let from_disk = (plan.placement.paging).filter(|it| it.source == ExpertSource::Disk);
+    let least = from_disk.map(|paging| Paging {
+        cache_bytes: rorqual_paging::least_bytes(plan),
+        ..paging
+    });
+    let mut placement = plan.placement.of_host();
+    placement.paging = placement.paging.or(least);
+    placement
+}
+
 impl Fallback {
-    /// `open_host` is called only when there is a kernel to check or an operation to move.
+    /// `open_host` is called only when there is a kernel to check, or work for the host.
     pub fn new(
         gpu: Gpu,
-        open_host: impl Fn() -> Result<Box<dyn Backend>> + Send + 'static,
+        open_host: impl Fn(Duty) -> Result<Box<dyn Backend>> + Send + 'static,
     ) -> Self {
         Self {
             ledger: Ledger::open(gpu.ledger_path()),
             gpu,
             open_host: Box::new(open_host),
             host: None,
-            placement: Placement::default(),
+            host_placement: Placement::default(),
+            moves: Moves::default(),
             fault: None,
             warnings: Vec::new(),
             loaded: None,
@@ -104,24 +131,37 @@ impl Fallback {
         &self.warnings
     }
 
+    /// Loads on the host its own part, or everything once a failure has moved more there.
+    fn load_host(&self, progress: &(dyn Fn(u64) + Sync)) -> Result<Box<dyn Backend>> {
+        let (plan, capacity) = self.loaded.as_ref().ok_or_else(not_loaded)?;
+        let mut part = match self.moves.need_host() {
+            true => plan.clone(),
+            false => segment::side(plan, true),
+        };
+        part.placement = self.host_placement.clone();
+        let mut host = (self.open_host)(Duty::Compute)?;
+        host.load(&part, *capacity, progress)?;
+        Ok(host)
+    }
+
     fn host(&mut self) -> Result<&mut dyn Backend> {
         let host = match self.host.take() {
             Some(host) => host,
-            None => {
-                let (plan, capacity) = self.loaded.as_ref().ok_or_else(not_loaded)?;
-                let mut host = (self.open_host)()?;
-                host.load(plan, *capacity, &|_| {})?;
-                host
-            }
+            None => self.load_host(&|_| {})?,
         };
         Ok(&mut **self.host.insert(host))
     }
 
     fn stages(&mut self, plan: &Plan) -> Result<Vec<Stage>> {
-        let segments = self.placement.cut(plan);
-        let stage = |Segment { level, plan, .. }| {
+        let segments = self.moves.cut(plan);
+        let stage = |Segment {
+                         level, mut plan, ..
+                     }| {
             let prepared = match level {
-                Level::Host => self.host()?.prepare(plan.clone())?,
+                Level::Host => {
+                    plan.placement = self.host_placement.clone();
+                    self.host()?.prepare(plan.clone())?
+                }
                 _ => {
                     let lowered = self.lowering().lower(level, &plan)?;
                     self.gpu.prepare_lowered(plan.clone(), lowered)?
@@ -172,14 +212,17 @@ impl Fallback {
 
     /// Those of the runs that are on the GPU, and those on the host.
     fn by_home(&self, runs: &[CacheRun]) -> (Vec<CacheRun>, Vec<CacheRun>) {
-        let on_gpu = |run: &CacheRun| !self.placement.hosts(&run.cache);
+        let hosted = self.loaded.as_ref().map(|(plan, _)| &plan.placement.hosted);
+        let on_gpu = |CacheRun { cache, .. }: &CacheRun| {
+            !self.moves.hosts(cache) && !hosted.is_some_and(|it| it.contains(&identity(cache)))
+        };
         runs.iter().cloned().partition(on_gpu)
     }
 }
 
 impl Backend for Fallback {
     fn name(&self) -> String {
-        match self.placement.describe() {
+        match self.moves.describe() {
             Some(moved) => format!("{}, {moved}", self.gpu.name()),
             None => self.gpu.name(),
         }
@@ -189,8 +232,28 @@ impl Backend for Fallback {
         self.gpu.memory()
     }
 
+    fn shares_memory(&self) -> bool {
+        self.gpu.shares_memory()
+    }
+
+    /// On the GPU.
     fn scratch_bytes(&self, plan: &Plan) -> Result<u64> {
-        self.gpu.scratch_bytes(plan)
+        if plan.placement.hosted.is_empty() {
+            return self.gpu.scratch_bytes(plan);
+        }
+        // Segments share their scratch, but the weights of each grow as they are packed.
+        let growth = |plan: &Plan| {
+            let (capacity, profile) = (Capacity::default(), self.gpu.kernel_profile());
+            let packed = Inventory::of(plan, capacity, profile, None).bytes();
+            packed.saturating_sub(plan.resident_bytes(capacity))
+        };
+        let mut most = 0;
+        for Segment { level, plan, .. } in Moves::default().cut(plan) {
+            if level != Level::Host {
+                most = most.max(self.gpu.scratch_bytes(&plan)?.saturating_sub(growth(&plan)));
+            }
+        }
+        Ok(most + growth(&segment::side(plan, false)))
     }
 
     fn prompt_rows(&self) -> usize {
@@ -205,9 +268,19 @@ impl Backend for Fallback {
     ) -> Result<()> {
         self.plans.clear();
         (self.loaded, self.host, self.in_use) = (None, None, false);
-        self.placement = Placement::default();
-        self.gpu.load(plan, capacity, progress)?;
+        plan.check()?;
+        (self.moves, self.host_placement) = (Moves::default(), host_placement(plan));
+        if let Some(ExpertSource::Memory { cpu_percent }) =
+            plan.placement.paging.map(|it| it.source)
+            && cpu_percent != Some(0)
+        {
+            self.gpu.set_assistant((self.open_host)(Duty::Compute)?);
+        }
+        (self.gpu).load(&segment::side(plan, false), capacity, progress)?;
         self.loaded = Some((plan.clone(), capacity));
+        if !plan.placement.hosted.is_empty() {
+            self.host = Some(self.load_host(progress)?);
+        }
         Ok(())
     }
 
@@ -309,6 +382,22 @@ impl Backend for Fallback {
         on_gpu
             .map(|stage| self.gpu.dispatches(stage.prepared))
             .sum()
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        let host = self.host.as_ref().and_then(|host| host.traffic());
+        self.gpu
+            .traffic()
+            .into_iter()
+            .chain(host)
+            .reduce(|mut sum, more| {
+                sum += more;
+                sum
+            })
+    }
+
+    fn cpu_percent(&self) -> u8 {
+        self.gpu.cpu_percent()
     }
 
     fn bandwidth(&mut self) -> Result<f64> {

@@ -25,7 +25,7 @@ mod views;
 mod vulkan;
 
 pub use backend::Gpu;
-pub use fallback::{Fallback, Fault, first_departure};
+pub use fallback::{Duty, Fallback, Fault, first_departure};
 pub use rorqual_kernels::{MatrixUnit, Profile};
 
 use rorqual_ops::Result;

@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use rorqual_cpu::Cpu;
-use rorqual_engine::{Demand, Engine, Fit};
-use rorqual_gpu::{Adapter, Api, Fallback, Gpu};
+use rorqual_engine::{Demand, Engine, Fit, Residence};
+use rorqual_gpu::{Adapter, Api, Duty, Fallback, Gpu};
 use rorqual_ops::Backend;
 
 use crate::{Error, Options, Result};
@@ -122,20 +122,26 @@ pub fn choose_engine(
     options: &Options,
     demand: &Demand,
 ) -> Result<Engine> {
-    choose_backend(options, |backend| {
+    choose_backend(options, demand, |backend, demand| {
         let fit = Fit::find(&model, &*backend, demand)?;
         Ok(Engine::new(model.clone(), backend, fit))
     })
 }
 
 /// What `accept` makes of the device that `options` names, or of the first that it does not refuse.
-pub(crate) fn choose_backend<T>(
+/// So a GPU that holds only a part of the model comes before the CPU.
+pub(crate) fn choose_backend(
     options: &Options,
-    accept: impl Fn(Box<dyn Backend>) -> Result<T>,
-) -> Result<T> {
+    demand: &Demand,
+    accept: impl Fn(Box<dyn Backend>, &Demand) -> Result<Engine>,
+) -> Result<Engine> {
     let (device, threads) = (options.device, options.threads);
     let on_gpu = |adapter: &Adapter, gpu| {
-        accept(Box::new(with_fallback(gpu, threads))).map_err(|error| advised(error, adapter))
+        let demand = beside_host(demand)?;
+        let engine = accept(Box::new(with_fallback(gpu, threads)), &demand);
+        let engine = engine.map_err(|error| advised(error, adapter))?;
+        advise(engine.fit(), &demand, adapter);
+        Ok(engine)
     };
     if let Some(adapter) = device.adapter()? {
         return on_gpu(&adapter, device.open(&adapter)?);
@@ -153,7 +159,7 @@ pub(crate) fn choose_backend<T>(
             Err(why) => tracing::warn!("not using {} with {}: {why}", adapter.name, adapter.api),
         }
     }
-    match accept(open_cpu(threads)?) {
+    match accept(open_cpu(threads)?, demand) {
         Ok(accepted) => {
             report(&refusals);
             Ok(accepted)
@@ -165,20 +171,44 @@ pub(crate) fn choose_backend<T>(
 
 /// The CPU's back end, by default with a thread for each core.
 pub fn open_cpu(threads: Option<usize>) -> Result<Box<dyn Backend>> {
-    cpu(threads).map_err(|cause| Device::Cpu.refused(&cause))
+    cpu(threads, Duty::Compute).map_err(|cause| Device::Cpu.refused(&cause))
 }
 
-fn cpu(threads: Option<usize>) -> rorqual_ops::Result<Box<dyn Backend>> {
+fn cpu(threads: Option<usize>, duty: Duty) -> rorqual_ops::Result<Box<dyn Backend>> {
     if threads > Some(MOST_THREADS) {
         let cause = format!("--threads may be {MOST_THREADS} at most");
         return Err(unsupported(&cause));
     }
-    Ok(Box::new(Cpu::new(threads)?))
+    let cpu = Cpu::new(threads)?;
+    Ok(Box::new(match duty {
+        Duty::Check => cpu.without_preloading(),
+        Duty::Compute => cpu,
+    }))
 }
 
-/// Has the CPU check a GPU's kernels, and stand in for any that fails.
+/// Has the CPU check a GPU's kernels, stand in for any that fails, and take what it cannot hold.
 pub fn with_fallback(gpu: Gpu, threads: Option<usize>) -> Fallback {
-    Fallback::new(gpu, move || cpu(threads))
+    Fallback::new(gpu, move |duty| cpu(threads, duty))
+}
+
+/// `demand` for a GPU [`with_fallback`], which may count on the host's available memory.
+pub fn beside_host(demand: &Demand) -> Result<Demand> {
+    Ok(Demand {
+        host_memory: Some(open_cpu(Some(1))?.memory()),
+        ..*demand
+    })
+}
+
+/// Says so if only the system's limit keeps a model from being whole on its device.
+fn advise(fit: &Fit, demand: &Demand, adapter: &Adapter) {
+    let whole = fit.total_if_whole();
+    if fit.residence() != Residence::Whole
+        && demand.memory.is_none()
+        && Some(whole) <= demand.host_memory
+        && let Some(advice) = adapter.how_to_allow(whole)
+    {
+        tracing::info!("the whole model would fit this machine, and run faster: {advice}");
+    }
 }
 
 /// Adds to a refusal how the system's limit can be raised.

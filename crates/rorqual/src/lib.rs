@@ -24,12 +24,12 @@ mod generate;
 mod model;
 mod options;
 
-pub use device::{Device, choose_engine, open_cpu, with_fallback};
+pub use device::{Device, beside_host, choose_engine, open_cpu, with_fallback};
 pub use generate::{Event, Generation, Prompt, Reply};
 pub use model::{Model, open_checkpoint};
 pub use options::{Options, Serving};
 pub use rorqual_chat::{Effort, Message, Release, Role, Thinking, Tokenizer};
-pub use rorqual_engine::{Draft, Finish, Fit, Sampling, Speed, Summary};
+pub use rorqual_engine::{Draft, Finish, Fit, Residence, Sampling, Speed, Summary};
 pub use rorqual_ops::{Backend, Precision};
 
 /// A failure, whose message names the cause and the remedy.

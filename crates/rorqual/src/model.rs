@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rorqual_chat::{Chat, Codec, Message, Release, Thinking, Tokenizer};
 use rorqual_checkpoint::{Checkpoint, hub};
-use rorqual_engine::{Draft, Engine, Fit, Generator, Scheduler, SequenceId};
+use rorqual_engine::{Demand, Draft, Engine, Fit, Generator, Scheduler, SequenceId};
 use rorqual_ops::{Backend, MAX_DECODE_ROWS};
 
 use crate::device::choose_backend;
@@ -91,13 +91,20 @@ impl<'a> Unplaced<'a> {
         }
     }
 
-    fn place(&self, backend: Box<dyn Backend>) -> Result<Engine> {
-        let fit = |model| Ok(Fit::find(model, &*backend, &self.options.demand())?);
+    fn place(&self, backend: Box<dyn Backend>, demand: &Demand) -> Result<Engine> {
+        let fit = |model| Ok(Fit::find(model, &*backend, demand)?);
         let mut placed = (&self.plain, fit(&self.plain)?);
         if let Some((model, _)) = &self.drafting
             && let Some(fit) = self.unless_optional(fit(model))?
         {
-            placed = (model, fit);
+            // Drafts gain less than it costs to page a model that was whole, or to host one.
+            match self.options.drafter.is_some() || fit.residence() <= placed.1.residence() {
+                true => placed = (model, fit),
+                false => tracing::warn!(
+                    "going on without the model's drafter, as it would push weights off the \
+                     device; --drafter uses it even so"
+                ),
+            }
         }
         Ok(Engine::new(placed.0.clone(), backend, placed.1))
     }
@@ -122,7 +129,9 @@ impl Model {
     /// fits. The weights are read by [`Self::load`], or when first needed.
     pub fn open(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let unplaced = Unplaced::read(model.as_ref(), options)?;
-        let engine = choose_backend(options, |backend| unplaced.place(backend))?;
+        let engine = choose_backend(options, &options.demand(), |backend, demand| {
+            unplaced.place(backend, demand)
+        })?;
         unplaced.finish(engine)
     }
 
@@ -133,7 +142,7 @@ impl Model {
         options: &Options,
     ) -> Result<Self> {
         let unplaced = Unplaced::read(model.as_ref(), options)?;
-        let engine = unplaced.place(backend)?;
+        let engine = unplaced.place(backend, &options.demand())?;
         unplaced.finish(engine)
     }
 
@@ -150,7 +159,7 @@ impl Model {
         self.generator.engine().device()
     }
 
-    /// The context, and the memory that the model takes.
+    /// The context, where the weights go, and the memory that they take.
     pub fn fit(&self) -> &Fit {
         self.generator.engine().fit()
     }
@@ -165,7 +174,7 @@ impl Model {
         self.generator.engine_mut()
     }
 
-    /// Reads the weights now. `progress` is told of each batch of their [`Fit::weights`] bytes.
+    /// Reads the weights now. `progress` is told of each batch of [`Fit::bytes_to_load`].
     pub fn load(&mut self, progress: impl Fn(u64) + Sync) -> Result<()> {
         Ok(self.engine().load(&progress)?)
     }

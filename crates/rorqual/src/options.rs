@@ -10,9 +10,6 @@ use rorqual_ops::{MAX_DECODE_ROWS, Precision};
 
 use crate::Device;
 
-/// A server's snapshots may take the weights' size divided by this, in the host's memory.
-const SNAPSHOTS_SHARE: u64 = 32;
-
 /// How to open a model.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -25,7 +22,11 @@ pub struct Options {
     /// The tuned path, or f32 throughout.
     pub precision: Precision,
     /// Bytes for weights, caches and scratch. By default what the device can safely give.
+    /// A model that needs more keeps only some of its experts there.
     pub memory: Option<u64>,
+    /// Where a GPU keeps only some experts, the percentage that the CPU computes in decode. By
+    /// default the fastest is found at load.
+    pub cpu_experts: Option<u8>,
     /// Which of DeepSeek's releases this is, where its files mislead.
     pub release: Option<Release>,
     /// When to draft. It never changes a reply.
@@ -67,6 +68,8 @@ impl Options {
         Demand {
             context: self.context,
             memory: self.memory,
+            host_memory: None,
+            cpu_percent: self.cpu_experts,
             sequences,
             tokens: None,
             decode_rows: sequences.saturating_mul(2).max(MAX_DECODE_ROWS),
@@ -79,11 +82,11 @@ impl Options {
         let mut settings = Settings {
             draft: self.draft,
             expect_edits: self.serving.is_some(),
+            snapshot_bytes: fit.snapshots,
             ..Settings::default()
         };
         if let Some(serving) = &self.serving {
             settings.queue = serving.queue;
-            settings.snapshot_bytes = (fit.weights / SNAPSHOTS_SHARE).max(settings.snapshot_bytes);
             settings.cache_dir = serving.cache_dir.clone().map(|path| CacheDir {
                 path,
                 bytes: serving.cache_dir_bytes,

@@ -118,6 +118,20 @@ impl Metrics {
         ] {
             registry.register(name, help, ConstGauge::new(value as i64));
         }
+        if let Some(traffic) = engine.traffic {
+            for (name, help, value) in [
+                ("hits", "Experts found in the cache", traffic.hits),
+                ("foreseen", "Experts fetched ahead", traffic.foreseen),
+                ("misses", "Experts fetched when needed", traffic.misses),
+                ("on_cpu", "Experts of the CPU's share", traffic.on_cpu),
+                ("read_bytes", "Bytes of experts fetched", traffic.bytes_read),
+            ] {
+                registry.register(format!("expert_{name}"), help, ConstCounter::new(value));
+            }
+            let needed = (traffic.hits + traffic.foreseen + traffic.misses).max(1);
+            let rate = ConstGauge::new(traffic.hits as f64 / needed as f64);
+            registry.register("expert_hit_rate", "Hits among experts needed so far", rate);
+        }
         let mut text = String::new();
         encode(&mut text, &registry).map(|()| text)
     }

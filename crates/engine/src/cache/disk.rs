@@ -62,7 +62,10 @@ impl Disk {
     pub fn key_to(&mut self, engine: &Engine) {
         let (device, precision) = (engine.device(), engine.model().precision());
         let (identity, caches) = (&self.identity, engine.layout.fingerprint);
-        self.seed = xxh3_64(format!("{identity} {device} {precision:?} {caches}").as_bytes());
+        // The CPU rounds otherwise than a GPU, and saves the rows that it hosts after the GPU's.
+        let on_cpu = (engine.fit().placement.hosted.len(), engine.cpu_percent());
+        let key = format!("{identity} {device} {precision:?} {caches} {on_cpu:?}");
+        self.seed = xxh3_64(key.as_bytes());
     }
 
     fn hash(&self, bytes: &[u8]) -> u128 {

@@ -46,7 +46,7 @@ impl Generator {
     /// Makes a request wait for one that is about to compute much of its prompt, if there is one.
     fn follow_another(&mut self, job: &mut Job, hit: &Hit) -> bool {
         let engine = &self.engine;
-        let least = hit.at.length + worth_a_cut(engine.fit().prompt_rows);
+        let least = hit.at.length + worth_a_cut(engine.fit());
         let leaders = self.running.iter_mut().filter_map(|leader| {
             let position = leader.position(engine);
             let ahead = &leader.job.tokens[..leader.job.prompt - 1];
@@ -90,7 +90,7 @@ impl Generator {
         let (start, prompt) = (self.engine.tokens(sequence).len(), job.prompt);
         let mut marks = Marks::new(&job.marks, start, prompt);
         if self.settings.expect_edits {
-            let gain = worth_a_cut(self.engine.fit().prompt_rows);
+            let gain = worth_a_cut(self.engine.fit());
             // Where one prompt has parted from another, a third is likely to.
             marks.add_if_it_gains(common.min(prompt - 1), start, gain);
             marks.add_near_the_end(start, 2 * gain);

@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 
 use rorqual_ops::MAX_DECODE_ROWS;
 
+use crate::Fit;
+
 /// State is saved about this often wherever a step ends anyway.
 pub(super) const SPACING: usize = 4096 - ALIGNMENT;
 
@@ -17,8 +19,9 @@ pub(super) const ALIGNMENT: usize = 128;
 const NEAR_THE_END: [usize; 2] = [1024, ALIGNMENT];
 
 /// The fewest tokens whose recomputation is worth a cut to avoid.
-pub(super) fn worth_a_cut(prompt_rows: usize) -> usize {
-    (prompt_rows / 8).max(2 * MAX_DECODE_ROWS)
+pub(super) fn worth_a_cut(fit: &Fit) -> usize {
+    let share = if fit.streams_experts() { 2 } else { 8 };
+    (fit.prompt_rows / share).max(2 * MAX_DECODE_ROWS)
 }
 
 /// The lengths, still to come, at which a prompt's state is to be saved.
@@ -85,7 +88,7 @@ mod tests {
 
     fn cuts(given: &[usize], start: usize, prompt: usize) -> Vec<usize> {
         let mut marks = Marks::new(given, start, prompt);
-        marks.add_near_the_end(start, 2 * worth_a_cut(4096));
+        marks.add_near_the_end(start, 1024);
         let mut cuts = Vec::new();
         while cuts.last() != Some(&prompt) {
             let cut = marks.next_cut();

@@ -11,6 +11,8 @@ const REPLIES_SHARE: u32 = 4;
 
 pub(super) struct Pace {
     longest: usize,
+    /// Whether a short chunk takes nearly as long as a long one, as when each fetches most experts.
+    streams_experts: bool,
     /// Of the last chunk that was long enough to tell.
     rows_per_second: Option<f64>,
     /// Time that replies are to have before the next chunk.
@@ -19,9 +21,10 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    pub fn new(longest: usize) -> Self {
+    pub fn new(longest: usize, streams_experts: bool) -> Self {
         Self {
             longest,
+            streams_experts,
             rows_per_second: None,
             owed: Duration::ZERO,
             chunks: 0,
@@ -30,9 +33,11 @@ impl Pace {
 
     /// The most rows in the next chunk. Short chunks are slow, so there is a least.
     pub fn rows(&self, in_company: bool) -> usize {
-        let (time, least) = match in_company {
-            true => (IN_COMPANY, self.longest / 16),
-            false => (ALONE, self.longest / 2),
+        let (time, least) = match (in_company, self.streams_experts) {
+            (true, false) => (IN_COMPANY, self.longest / 16),
+            (true, true) => (IN_COMPANY, self.longest / 2),
+            (false, false) => (ALONE, self.longest / 2),
+            (false, true) => (ALONE, self.longest),
         };
         let unmeasured = if in_company { least } else { self.longest };
         let rows = |rate: f64| (rate * time.as_secs_f64()) as usize;
@@ -72,13 +77,14 @@ mod tests {
 
     #[test]
     fn chunks_shorten_for_streams_and_on_slow_devices() {
-        let rows = |longest, milliseconds| {
-            let mut pace = Pace::new(longest);
+        let rows = |longest, milliseconds, streams_experts| {
+            let mut pace = Pace::new(longest, streams_experts);
             pace.note_chunk(longest, Duration::from_millis(milliseconds), false);
             [false, true].map(|in_company| pace.rows(in_company))
         };
-        assert_eq!(rows(4096, 540), [4096, 1024]);
-        assert_eq!(rows(512, 1000), [512, 128]);
-        assert_eq!(rows(512, 60_000), [256, 32]);
+        assert_eq!(rows(4096, 540, false), [4096, 1024]);
+        assert_eq!(rows(512, 1000, false), [512, 128]);
+        assert_eq!(rows(512, 60_000, false), [256, 32]);
+        assert_eq!(rows(4096, 60_000, true), [4096, 2048]);
     }
 }

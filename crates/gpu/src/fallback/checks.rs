@@ -6,9 +6,9 @@ use rayon::prelude::*;
 use rorqual_kernels::Launch;
 use rorqual_ops::{Backend, Error, Plan, Result};
 
-use super::placement::{Level, Segment};
+use super::moves::{Level, Segment};
 use super::probe::{Probe, Subject};
-use super::{Fallback, Staged, not_loaded};
+use super::{Duty, Fallback, Staged, not_loaded};
 use crate::Gpu;
 use crate::backend::writes;
 use crate::lower::Lowered;
@@ -99,27 +99,29 @@ impl Fallback {
     pub(super) fn lowering(&self) -> Lowering<'_> {
         Lowering {
             gpu: &self.gpu,
-            unbundled: self.placement.unbundled,
+            unbundled: self.moves.unbundled,
             fault: self.fault.as_ref(),
         }
     }
 
-    /// Leaves a placement under which every kernel of `plans` has passed its check. Those that
+    /// Moves operations until every kernel of `plans` has passed its check. Those that
     /// passed in an earlier run are loaded only if the plans are wanted `now`.
     pub(super) fn settle(&mut self, plans: &[Plan], now: bool) -> Result<()> {
         plans.par_iter().try_for_each(Plan::check)?;
-        let (before, mut last) = (self.placement.clone(), None);
+        let (before, mut last) = (self.moves.clone(), None);
         // Plans that are ready must move along, and may then need new kernels themselves.
         let mut ready = Vec::new();
         while let Some(failure) = self.find_failure(plans.iter().chain(&ready), now)? {
             tracing::debug!("the kernel `{}` {}", failure.kernel, failure.cause);
             ready = self.plans.iter().map(|it| it.plan.clone()).collect();
             let loaded = self.loaded.iter().map(|(plan, _)| plan);
-            (self.placement).follow(plans.iter().chain(&ready).chain(loaded));
+            (self.moves).follow(plans.iter().chain(&ready).chain(loaded));
             let cause = failure.cause.lines().next().unwrap_or_default();
             let failed = format!("the kernel `{}` {cause}", failure.kernel);
-            if self.in_use && !self.placement.has_same_caches(&before) {
-                self.placement = before;
+            // A host with only its own part must load anew to take more.
+            let reloads = self.host.is_some() && self.moves.need_host() && !before.need_host();
+            if self.in_use && (reloads || !self.moves.has_same_caches(&before)) {
+                self.moves = before;
                 return Err(Error::Device(format!(
                     "{failed}, and caches that are in use cannot move to the CPU; use another --device"
                 )));
@@ -127,6 +129,9 @@ impl Fallback {
             last = Some(failed);
         }
         let Some(failed) = last else { return Ok(()) };
+        if !before.need_host() && self.moves.need_host() {
+            self.host = None;
+        }
         let warning = format!(
             "{failed}; going on more slowly on {}. Please report this, with the output of `rorqual doctor`",
             self.name()
@@ -146,13 +151,13 @@ impl Fallback {
         plans: impl Iterator<Item = &'a Plan>,
         now: bool,
     ) -> Result<Option<Failure>> {
-        let (lowering, ledger, placement) = (self.lowering(), &self.ledger, &self.placement);
+        let (lowering, ledger, moves) = (self.lowering(), &self.ledger, &self.moves);
         let part = |segment: Segment| {
             let lowered = lowering.lower(segment.level, &segment.plan)?;
             Ok(Part { segment, lowered })
         };
         let candidates = Vec::from_iter(plans).into_par_iter().map(|plan| {
-            let segments = placement.cut(plan).into_iter();
+            let segments = moves.cut(plan).into_iter();
             let parts = segments.filter(|it| it.level != Level::Host).map(part);
             let parts = parts.collect::<Result<_>>()?;
             let candidate = Candidate { plan, parts };
@@ -184,13 +189,13 @@ impl Fallback {
 
     /// A dispatch that serves several operations is taken apart before any of them is moved.
     fn blame(&mut self, blamed: &Blamed) {
-        if !self.placement.unbundled && blamed.iter().any(|it| it.2.served.len() > 1) {
-            self.placement.unbundled = true;
+        if !self.moves.unbundled && blamed.iter().any(|it| it.2.served.len() > 1) {
+            self.moves.unbundled = true;
             return;
         }
         for &(plan, part, launch) in blamed {
             for op in part.served_by(launch) {
-                (self.placement).demote(&plan.ops[op], plan.shape.phase, part.segment.level);
+                (self.moves).demote(&plan.ops[op], plan.shape.phase, part.segment.level);
             }
         }
     }
@@ -211,7 +216,7 @@ impl Fallback {
 
         let (borrowed, mut saved) = (probe.borrowed_rows(), Vec::new());
         self.gpu.save(&borrowed, &mut saved)?;
-        let (mut host, mut stages) = ((self.open_host)()?, Vec::new());
+        let (mut host, mut stages) = ((self.open_host)(Duty::Check)?, Vec::new());
         for Segment { level, plan, .. } in parts.iter().map(|part| &part.segment) {
             let lowered = self.lowering().lower(*level, plan)?;
             stages.push((self.gpu.add_lowered(plan.clone(), lowered)?, plan));

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 use rorqual_ops::scalar::all_finite;
 use rorqual_ops::{
-    Backend, Buffer, Cache, Capacity, MAX_DECODE_ROWS, Op, Outcome, PAGE_TOKENS, Plan, Precision,
-    Prepared, Result, Shape, Span, Step, identity,
+    Backend, Buffer, Cache, Capacity, MAX_DECODE_ROWS, Op, Outcome, PAGE_TOKENS, Placement, Plan,
+    Precision, Prepared, Result, Shape, Span, Step, identity,
 };
 
 use super::segment::{self, Values};
@@ -180,6 +180,8 @@ impl<'a> Probe<'a> {
         // The host needs room only for the probe's rows, and rounds nothing but its caches.
         let mut small = self.plan.clone();
         (small.shape.rows, small.precision) = (self.rows(), Precision::Exact);
+        // It reads the few experts that those rows choose where they lie.
+        small.placement = Placement::default();
         (small.buffers.iter_mut()).for_each(|it| it.rows = it.rows.min(self.rows()));
         let covered = segment::extract(&small, self.checked.iter().copied());
         host.load(&covered, HOST_CAPACITY, &|_| {})?;

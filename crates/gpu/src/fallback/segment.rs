@@ -15,23 +15,17 @@ pub fn whole(plan: &Plan, id: usize) -> Buffer {
     }
 }
 
-/// The operation that routes the one at `index`, if that is [`Op::Experts`].
-pub fn route_of(plan: &Plan, index: usize) -> Option<usize> {
-    let Op::Experts(experts) = &plan.ops[index] else {
-        return None;
-    };
-    let routes = |op: &Op| matches!(op, Op::Route(route) if route.experts == experts.experts);
-    plan.ops[..index].iter().rposition(routes)
-}
-
 /// Experts trust only the ids of a route in their own plan, so they bring a copy of theirs.
 pub fn with_routes(plan: &Plan, chosen: impl Iterator<Item = usize>) -> BTreeSet<usize> {
-    let with_route = |index| [index].into_iter().chain(route_of(plan, index));
+    let with_route = |index| {
+        let route = plan.route_of(index).map(|(route, _)| route);
+        [index].into_iter().chain(route)
+    };
     chosen.flat_map(with_route).collect()
 }
 
-/// The chosen operations [`with_routes`], over the same buffers. Its inputs are what they take from the rest, and
-/// its outputs what the rest or the caller takes from them.
+/// The chosen operations [`with_routes`], over the same buffers. Its inputs are what they take
+/// from the rest, and its outputs what the rest or the caller takes from them.
 pub fn extract(plan: &Plan, chosen: impl IntoIterator<Item = usize>) -> Plan {
     let chosen = BTreeSet::from_iter(chosen);
     let included = with_routes(plan, chosen.iter().copied());
@@ -51,7 +45,17 @@ pub fn extract(plan: &Plan, chosen: impl IntoIterator<Item = usize>) -> Plan {
         ops: Vec::from_iter(included.iter().map(|&index| plan.ops[index].clone())),
         inputs: read.difference(&written).map(buffer).collect(),
         outputs: own.intersection(&wanted).map(buffer).collect(),
+        placement: plan.placement.clone(),
         ..Plan::new(plan.shape, plan.precision)
+    }
+}
+
+/// The operations that the plan's placement gives to the host, or those that it does not.
+pub fn side(plan: &Plan, host: bool) -> Plan {
+    let sides = plan.hosted_ops();
+    match sides.contains(&!host) {
+        true => extract(plan, (0..sides.len()).filter(|&op| sides[op] == host)),
+        false => plan.clone(),
     }
 }
 

@@ -187,7 +187,7 @@ fn sound_kernels_pass_at_the_default_precision_and_are_then_trusted() {
         assert!(subject.logits(&mut anew) == unchecked && anew.warnings().is_empty());
 
         subject.start(&mut rorqual::with_fallback(open().unwrap(), Some(1)));
-        subject.start(&mut Fallback::new(open().unwrap(), || {
+        subject.start(&mut Fallback::new(open().unwrap(), |_| {
             panic!("it checks again")
         }));
     }

@@ -60,6 +60,7 @@ impl Probe<'_> {
             context: tokens.next_multiple_of(FILLER_ROWS),
         };
         let mut filler = Plan::new(shape, Precision::Exact);
+        filler.placement.hosted = self.plan.placement.hosted.clone();
         let input = filler.buffer(width);
         filler.inputs.push(input);
         for cache in caches {

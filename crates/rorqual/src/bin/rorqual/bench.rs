@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use rorqual_engine::{Demand, Engine, Rows, Sampling, SequenceId};
-use rorqual_ops::{KernelTime, MAX_DECODE_ROWS, Phase};
+use rorqual_engine::{Demand, Engine, Residence, Rows, Sampling, SequenceId};
+use rorqual_ops::{KernelTime, MAX_DECODE_ROWS, Phase, Traffic};
 
 use self::report::{Record, Report};
 use crate::model_args::{FilterArgs, ModelArgs};
@@ -128,7 +128,9 @@ pub fn bench(args: &Args) -> Result<()> {
     engine.limits().check_length(longest)?;
     // This needs memory of its own, which the weights may not leave.
     let decodes = tests.iter().any(|test| test.phase == Phase::Decode);
-    let bandwidth = if decodes { engine.bandwidth()? } else { 0.0 };
+    // The device's bandwidth is not what limits a model that is partly elsewhere.
+    let bounded = decodes && engine.fit().residence() == Residence::Whole;
+    let bandwidth = bounded.then(|| engine.bandwidth()).transpose()?;
     progress::load(&mut engine)?;
 
     let mut bench = Bench {
@@ -146,8 +148,11 @@ pub fn bench(args: &Args) -> Result<()> {
     for test in &tests {
         bench.measure(test)?;
         let repeats = (0..args.repeats.get()).map(|_| bench.measure(test));
-        let speeds = repeats.collect::<Result<Vec<f64>>>()?;
+        let (speeds, traffic): (Vec<_>, Vec<_>) = repeats.collect::<Result<_>>()?;
         let mut record = Record::new(test, &speeds, bench.engine.device());
+        if bench.engine.traffic().is_some() {
+            record.add_traffic(&traffic, bench.engine.cpu_percent());
+        }
         if test.phase == Phase::Decode {
             let cost = bench.engine.decode_cost(test.step_rows(), test.end())?;
             record.add_cost(cost, bandwidth);
@@ -198,9 +203,10 @@ impl Bench {
         Ok(self.random_tokens(test.tokens * test.step_rows()))
     }
 
-    /// Runs a test once, and gives its tokens a second.
-    fn measure(&mut self, test: &Test) -> Result<f64> {
+    /// Runs a test once, and gives its tokens a second and what paging cost in that time.
+    fn measure(&mut self, test: &Test) -> Result<(f64, Traffic)> {
         let tokens = self.set_up(test)?;
+        let before = self.engine.traffic().unwrap_or_default();
         let start = Instant::now();
         match test.phase {
             Phase::Prompt => self.prompt(self.ids[0], &tokens, |_| {})?,
@@ -214,7 +220,16 @@ impl Bench {
                 }
             }
         }
-        Ok(tokens.len() as f64 / start.elapsed().as_secs_f64())
+        let speed = tokens.len() as f64 / start.elapsed().as_secs_f64();
+        let after = self.engine.traffic().unwrap_or_default();
+        let traffic = Traffic {
+            hits: after.hits - before.hits,
+            foreseen: after.foreseen - before.foreseen,
+            misses: after.misses - before.misses,
+            on_cpu: after.on_cpu - before.on_cpu,
+            bytes_read: after.bytes_read - before.bytes_read,
+        };
+        Ok((speed, traffic))
     }
 
     /// The kernels of a whole prompt, or of the first decode step.

@@ -163,15 +163,12 @@ fn write_speeds(report: &Report, bandwidth: f64, steps: Vec<Timed>) -> io::Resul
 
 fn check_model(report: &mut Report, model: &Model, options: &Options) -> Result<()> {
     let Some(gpu) = options.device.open_gpu()? else {
-        return compare(
-            report,
-            model,
-            options,
-            &mut *rorqual::open_cpu(options.threads)?,
-        );
+        let mut cpu = rorqual::open_cpu(options.threads)?;
+        return compare(report, model, &options.demand(), &mut *cpu);
     };
     let mut backend: Fallback = rorqual::with_fallback(gpu, options.threads).checking_anew();
-    compare(report, model, options, &mut backend)?;
+    let demand = rorqual::beside_host(&options.demand())?;
+    compare(report, model, &demand, &mut backend)?;
     let mut warnings = backend.warnings().iter();
     Ok(warnings.try_for_each(|warning| report.failure(warning))?)
 }
@@ -179,16 +176,20 @@ fn check_model(report: &mut Report, model: &Model, options: &Options) -> Result<
 fn compare(
     report: &mut Report,
     model: &Model,
-    options: &Options,
+    demand: &Demand,
     backend: &mut dyn Backend,
 ) -> Result<()> {
-    let context = (options.context).unwrap_or(MODEL_CONTEXT.min(model.context()));
+    let context = (demand.context).unwrap_or(MODEL_CONTEXT.min(model.context()));
     let demand = Demand {
         context: Some(context),
-        ..options.demand()
+        ..*demand
     };
-    let capacity = Fit::find(model, backend, &demand)?.capacity;
-    backend.load(&model.inventory(context), capacity, &|_| {})?;
+    let fit = Fit::find(model, backend, &demand)?;
+    for line in fit.placement_lines() {
+        report.line("placement", format_args!("{line}"))?;
+    }
+    let capacity = fit.capacity;
+    backend.load(&fit.inventory(model), capacity, &|_| {})?;
     for phase in [Phase::Decode, Phase::Prompt] {
         let shape = Shape {
             phase,
@@ -196,6 +197,7 @@ fn compare(
             context,
         };
         let plan = model.plan(shape, Logits::All, Picking::Greedy).plan;
+        let plan = plan.placed(&fit.placement);
         let name = format!("{}, {phase:?} kernels", model.family());
         // The comparison reads every buffer, which calls for other variants than a real step's.
         backend.foresee(&mut [plan.clone()].into_iter())?;

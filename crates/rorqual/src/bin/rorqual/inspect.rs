@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use rorqual_checkpoint::{Checkpoint, Drafter, DrafterKind};
-use rorqual_engine::{Engine, Size};
+use rorqual_engine::{Engine, Residence, Size};
 use rorqual_models::Model;
 use serde_json::json;
 
@@ -100,9 +100,25 @@ fn fit_json(engine: &Engine) -> serde_json::Value {
         "weights": fit.weights,
         "caches": fit.caches,
         "scratch": fit.scratch,
+        "total": fit.total(),
+        "residence": match fit.residence() {
+            Residence::Whole => "whole",
+            Residence::Paged => "paged",
+            Residence::Hosted => "hosted",
+        },
+        "experts": fit.experts,
+        "expert_cache": fit.paging().map(|paging| paging.cache_bytes),
+        "hosted": fit.hosted_weights + fit.hosted_caches,
     })
 }
 
 fn fit_text(engine: &Engine) -> String {
-    format!("yes, on {}: {}", engine.device(), engine.fit())
+    let (device, fit) = (engine.device(), engine.fit());
+    match fit.residence() {
+        Residence::Whole => format!("yes, on {device}: {fit}"),
+        _ => format!(
+            "in part, on {device}, which runs it more slowly\n  {}",
+            fit.placement_lines().join("\n  ")
+        ),
+    }
 }

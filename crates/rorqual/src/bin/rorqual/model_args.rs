@@ -32,9 +32,25 @@ pub struct DeviceArgs {
     /// The tuned path, or f32 throughout
     #[arg(long, default_value = "fast", help_heading = "Model")]
     precision: PrecisionArg,
-    /// Budget for weights and caches, such as 48G [default: what the device can safely give]
+    /// Budget for weights and caches, such as 48G. A larger model is paged [default: what the device can safely give]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Model")]
     memory: Option<u64>,
+    /// Where a GPU holds only some experts, the share that the CPU computes in decode
+    #[arg(long, value_name = "auto|PERCENT", default_value = "auto", value_parser = parse_share,
+          help_heading = "Model")]
+    cpu_experts: Share,
+}
+
+/// A percentage, unless it is left to the device.
+#[derive(Clone, Copy)]
+struct Share(Option<u8>);
+
+fn parse_share(text: &str) -> Result<Share, &'static str> {
+    match text.strip_suffix('%').unwrap_or(text).parse() {
+        Ok(percent @ 0..=100) => Ok(Share(Some(percent))),
+        _ if text.eq_ignore_ascii_case("auto") => Ok(Share(None)),
+        _ => Err("use auto, or a whole number from 0 to 100"),
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -81,6 +97,7 @@ impl DeviceArgs {
                 PrecisionArg::Exact => Precision::Exact,
             },
             memory: self.memory,
+            cpu_experts: self.cpu_experts.0,
             draft: Draft::Off,
             ..Options::default()
         }

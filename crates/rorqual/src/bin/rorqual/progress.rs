@@ -10,6 +10,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 use rorqual_checkpoint::hub::{self, Part};
 use rorqual_engine::{Engine, Size};
 use rorqual_models::Drafting;
+use rorqual_ops::ExpertSource;
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -98,7 +99,7 @@ pub fn fetch(model: &Path, part: Part) -> anyhow::Result<PathBuf> {
 
 /// Says where a model runs, and loads its weights.
 pub fn load(engine: &mut Engine) -> anyhow::Result<()> {
-    let (fit, start) = (*engine.fit(), Instant::now());
+    let (fit, start) = (engine.fit().clone(), Instant::now());
     let (family, device) = (engine.model().family(), engine.device());
     let drafter = match engine.model().drafting() {
         Some(Drafting::Block { .. }) => " with DSpark",
@@ -107,10 +108,20 @@ pub fn load(engine: &mut Engine) -> anyhow::Result<()> {
     };
     let context = fit.context;
     tracing::info!("{family}{drafter} on {device}, context {context} tokens");
-    let progress = Progress::bytes("loading", fit.weights);
+    (fit.placement_lines().iter()).for_each(|line| tracing::info!("  {line}"));
+    let progress = Progress::bytes("loading", fit.bytes_to_load());
     engine.load(&|bytes| progress.add(bytes))?;
     drop(progress);
     let seconds = start.elapsed().as_secs_f64();
-    tracing::info!("loaded {} in {seconds:.1} s", Size(fit.weights));
+    // A cache of experts starts empty.
+    let loaded = Size(fit.bytes_to_load() - fit.paging().map_or(0, |it| it.cache_bytes));
+    tracing::info!("loaded {loaded} in {seconds:.1} s");
+    if fit
+        .paging()
+        .is_some_and(|it| it.source != ExpertSource::Disk)
+    {
+        let percent = engine.cpu_percent();
+        tracing::info!("in decode the CPU computes {percent}% of the routed experts");
+    }
     Ok(())
 }

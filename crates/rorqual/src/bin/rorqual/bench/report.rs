@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use rorqual_engine::StepCost;
-use rorqual_ops::{KernelTime, Phase};
+use rorqual_ops::{KernelTime, Phase, Traffic};
 
 use super::Test;
 
@@ -25,6 +25,21 @@ pub(super) struct Record {
     bandwidth_share: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     dispatches_per_step: Option<usize>,
+    #[serde(flatten)]
+    paging: Option<PagingRecord>,
+}
+
+/// What paging experts cost in the timed steps.
+#[derive(Clone, Copy, serde::Serialize)]
+struct PagingRecord {
+    /// Of the experts that the device needed, the share that its cache held.
+    hit_rate: f64,
+    /// The share that were fetched ahead of their use.
+    foreseen_rate: f64,
+    /// In one repeat.
+    bytes_read: u64,
+    bytes_read_per_token: u64,
+    cpu_percent: u8,
 }
 
 impl Record {
@@ -47,15 +62,30 @@ impl Record {
             bytes_per_step: None,
             bandwidth_share: None,
             dispatches_per_step: None,
+            paging: None,
         }
     }
 
     /// `bandwidth` is the device's, in bytes a second.
-    pub fn add_cost(&mut self, cost: StepCost, bandwidth: f64) {
+    pub fn add_cost(&mut self, cost: StepCost, bandwidth: Option<f64>) {
         let steps_per_second = self.tokens_per_second / (self.sequences * self.rows) as f64;
         self.bytes_per_step = Some(cost.bytes);
-        self.bandwidth_share = Some(cost.bytes as f64 * steps_per_second / bandwidth);
+        self.bandwidth_share = bandwidth.map(|most| cost.bytes as f64 * steps_per_second / most);
         self.dispatches_per_step = cost.dispatches;
+    }
+
+    pub fn add_traffic(&mut self, repeats: &[Traffic], cpu_percent: u8) {
+        let mut sum = Traffic::default();
+        repeats.iter().for_each(|&traffic| sum += traffic);
+        let needed = (sum.hits + sum.foreseen + sum.misses).max(1) as f64;
+        let bytes_read = sum.bytes_read / repeats.len() as u64;
+        self.paging = Some(PagingRecord {
+            hit_rate: sum.hits as f64 / needed,
+            foreseen_rate: sum.foreseen as f64 / needed,
+            bytes_read,
+            bytes_read_per_token: bytes_read / (self.tokens * self.sequences * self.rows) as u64,
+            cpu_percent,
+        });
     }
 
     fn name(&self) -> String {
@@ -80,8 +110,9 @@ impl Report {
         if self.json {
             return writeln!(io::stdout(), "{}", serde_json::to_string(record)?);
         }
-        let row = |[test, rest @ ..]: [String; 9]| {
-            let cells = rest.map(|cell| format!("{cell:>11}")).concat();
+        let row = |[test, rest @ ..]: [String; 12]| {
+            let shown = if record.paging.is_some() { 11 } else { 8 };
+            let cells = rest.map(|cell| format!("{cell:>11}"))[..shown].concat();
             writeln!(io::stdout(), "{test:<9}{}", cells.trim_end())
         };
         if std::mem::take(&mut self.needs_heading) {
@@ -95,6 +126,9 @@ impl Report {
                 "GB/step",
                 "bandwidth",
                 "dispatches",
+                "hit rate",
+                "foreseen",
+                "GB read",
             ]
             .map(String::from))?;
         }
@@ -110,6 +144,9 @@ impl Report {
             record.bytes_per_step.map(gigabytes).unwrap_or_default(),
             record.bandwidth_share.map(percent).unwrap_or_default(),
             (record.dispatches_per_step.map(|count| count.to_string())).unwrap_or_default(),
+            (record.paging.map(|it| percent(it.hit_rate))).unwrap_or_default(),
+            (record.paging.map(|it| percent(it.foreseen_rate))).unwrap_or_default(),
+            (record.paging.map(|it| gigabytes(it.bytes_read))).unwrap_or_default(),
         ])
     }
 

@@ -1,6 +1,7 @@
 //! Where each operation runs.
 //!
-//! Like operations share a place in all plans of a phase, so that a row's result still does not
+//! What a plan's own placement hosts is on the host. Beyond that, operations move when their
+//! kernels fail. Like operations share a place in all plans of a phase, so that a row's result still does not
 //! depend on the plan's shape. All that touch a cache run where the cache is.
 
 use std::collections::{BTreeSet, HashMap};
@@ -28,7 +29,7 @@ pub struct Segment {
 }
 
 #[derive(Clone, Default)]
-pub struct Placement {
+pub struct Moves {
     /// Whether even tuned kernels each have a dispatch of their own.
     pub unbundled: bool,
     /// By signature, each with a name for messages.
@@ -36,13 +37,18 @@ pub struct Placement {
     host_caches: BTreeSet<usize>,
 }
 
-impl Placement {
+impl Moves {
     pub fn hosts(&self, cache: &Arc<Cache>) -> bool {
         self.host_caches.contains(&identity(cache))
     }
 
     pub fn has_same_caches(&self, other: &Self) -> bool {
         self.host_caches == other.host_caches
+    }
+
+    /// Whether a failure has moved anything to the host.
+    pub fn need_host(&self) -> bool {
+        self.moved.values().any(|(level, _)| *level == Level::Host)
     }
 
     fn level(&self, op: &Op, phase: Phase) -> Level {
@@ -79,7 +85,8 @@ impl Placement {
         while known != Some(self.host_caches.len()) {
             known = Some(self.host_caches.len());
             for plan in plans.clone() {
-                for (index, op) in plan.ops.iter().enumerate() {
+                let hosted = plan.hosted_ops();
+                for (index, op) in plan.ops.iter().enumerate().filter(|it| !hosted[it.0]) {
                     let level = self.level_in(plan, index);
                     if level != Level::Tuned {
                         self.place(op, plan.shape.phase, level);
@@ -95,12 +102,15 @@ impl Placement {
 
     fn level_in(&self, plan: &Plan, index: usize) -> Level {
         let own = |index: usize| self.level(&plan.ops[index], plan.shape.phase);
-        segment::route_of(plan, index).map_or(own(index), |route| own(index).max(own(route)))
+        (plan.route_of(index)).map_or(own(index), |(route, _)| own(index).max(own(route)))
     }
 
     pub fn cut(&self, plan: &Plan) -> Vec<Segment> {
-        let level = |index| self.level_in(plan, index);
-        let levels: Vec<_> = (0..plan.ops.len()).map(level).enumerate().collect();
+        let level = |(index, hosted)| match hosted {
+            true => (index, Level::Host),
+            false => (index, self.level_in(plan, index)),
+        };
+        let levels = Vec::from_iter(plan.hosted_ops().into_iter().enumerate().map(level));
         let segment = |run: &[(usize, Level)]| {
             let (level, chosen) = (run[0].1, run.iter().map(|&(index, _)| index));
             let mut part = match run.len() == levels.len() {

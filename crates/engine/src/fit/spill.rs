@@ -1,0 +1,266 @@
+//! Places a model that its device cannot hold whole, or refuses it.
+//!
+//! Dense weights, caches and scratch come first, and routed experts get what is left. If that is
+//! less than one layer's, the CPU takes all experts, and as few of the first layers as it must.
+
+use std::collections::BTreeSet;
+use std::iter::successors;
+use std::sync::Arc;
+
+use rorqual_ops::{ExpertSource, PAGE_TOKENS, Paging, Placement, SwiGlu, dense_groups, identity};
+
+use super::search::{SHORTEST_FAST_CHUNK, Search, chunks};
+use super::{Fit, Residence};
+use crate::plans::SHORTEST_CHUNK;
+use crate::{Error, Result};
+
+/// The default context is shorter than this only if nothing else fits.
+const LEAST_CONTEXT: usize = 4096;
+
+/// The caches of a useful context may take the spare memory divided by this.
+const USEFUL_SHARE: u64 = 3;
+
+/// The same for a longer context, and for what a server's sequences keep of their own.
+const LUXURY_SHARE: u64 = 16;
+
+/// Where layers are hosted, scratch may take the budget divided by this.
+const SCRATCH_SHARE: u64 = 4;
+
+/// The host's available memory divided by this is left to other programs, so that none swaps.
+const HEADROOM_SHARE: u64 = 10;
+
+fn less_headroom(available: u64) -> u64 {
+    available - available / HEADROOM_SHARE
+}
+
+impl Search<'_> {
+    /// A useful context, if that leaves three quarters of the experts on the device.
+    pub fn paging_a_few(self) -> Result<Option<Fit>> {
+        let (useful, most) = (self.useful_context(), self.experts / 4 * 3);
+        let pays = |fit: &Fit| {
+            let paging = fit.placement.paging;
+            fit.context >= useful && paging.is_some_and(|it| it.cache_bytes >= most)
+        };
+        match self.experts {
+            0 => Ok(None),
+            _ => Ok(self.spilled()?.filter(pays)),
+        }
+    }
+
+    pub fn spilled(self) -> Result<Option<Fit>> {
+        for search in self.filling().narrowing().filter(Self::has_few_sequences) {
+            // The CPU's help comes before a context that is of little use.
+            let contexts = search.contexts().into_iter();
+            let (ample, cramped): (Vec<_>, _) = contexts.partition(|&it| it >= LEAST_CONTEXT);
+            for contexts in [ample, cramped] {
+                let paged = contexts.iter().map(|&context| search.paged(context));
+                let hosted = contexts.iter().map(|&context| search.hosted(context));
+                if let Some(found) = paged.chain(hosted).find_map(Result::transpose) {
+                    return found.map(Some);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// A cache of experts fills its budget, so by default that leaves headroom in shared memory.
+    fn filling(mut self) -> Self {
+        if self.backend.shares_memory() && self.demand.memory.is_none() {
+            let available = self.demand.host_memory;
+            let available = available.unwrap_or_else(|| self.backend.memory());
+            self.budget = self.budget.min(less_headroom(available));
+        }
+        self
+    }
+
+    /// The memory that caches compete for: with the experts, or else with dense layers.
+    fn spare(&self) -> u64 {
+        let left = self.budget.saturating_sub(self.weights - self.experts);
+        match self.experts > 0 && left > self.least_cache {
+            true => left,
+            false => self.budget,
+        }
+    }
+
+    fn has_few_sequences(&self) -> bool {
+        let sequences = self.demand.sequences as u64;
+        let (snapshots, reserve) = self.snapshots_and_reserve(Residence::Paged);
+        let own = sequences * (self.rings + self.page) + snapshots.min(reserve);
+        !self.demand.elastic || sequences == 1 || own <= self.spare() / LUXURY_SHARE
+    }
+
+    /// Those to try, the longest first.
+    fn contexts(&self) -> Vec<usize> {
+        if let Some(given) = self.demand.context {
+            return vec![given];
+        }
+        let shorter = |&it: &usize| (it > PAGE_TOKENS).then(|| it.next_power_of_two() / 2);
+        let affordable = |&context: &usize| {
+            let share = match self.is_luxury(context) {
+                true => LUXURY_SHARE,
+                false => USEFUL_SHARE,
+            };
+            let bytes = self.capacity(context).pages as u64 * self.page;
+            context <= LEAST_CONTEXT || bytes <= self.spare() / share
+        };
+        let all = successors(Some(self.model.context()), shorter);
+        all.filter(affordable).collect()
+    }
+
+    fn is_luxury(&self, context: usize) -> bool {
+        context > self.useful_context().next_power_of_two()
+    }
+
+    /// What the host can give to work that the device hands it, if the device does.
+    fn host_room(&self) -> Option<u64> {
+        let room = less_headroom(self.demand.host_memory?) + self.in_tmpfs;
+        match (self.backend.shares_memory(), self.demand.memory) {
+            (false, _) => Some(room),
+            (true, None) => Some(room.saturating_sub(self.budget)),
+            // The budget is for all that the program takes.
+            (true, Some(_)) => None,
+        }
+    }
+
+    /// With the smallest cache of experts.
+    fn least_paging(&self) -> Placement {
+        let cpu_percent = self.demand.host_memory.and(self.demand.cpu_percent);
+        let host_holds = !self.backend.shares_memory() && self.host_room() >= Some(self.experts);
+        let paging = Paging {
+            cache_bytes: self.least_cache,
+            source: match host_holds || cpu_percent.is_some_and(|percent| percent > 0) {
+                true => ExpertSource::Memory { cpu_percent },
+                false => ExpertSource::Disk,
+            },
+        };
+        Placement {
+            paging: (self.experts > 0).then_some(paging),
+            ..Placement::default()
+        }
+    }
+
+    /// Each chunk of a prompt streams the experts again, so the chunk comes before the cache.
+    fn paged(&self, context: usize) -> Result<Option<Fit>> {
+        let (placement, longest) = (self.least_paging(), self.backend.prompt_rows());
+        let Some(mut paging) = placement.paging else {
+            return Ok(None);
+        };
+        // A context beyond need must cost neither the chunk nor the room to stream one layer's
+        // experts while another's are in use.
+        let (shortest, least_spare) = match self.is_luxury(context) {
+            true => (longest, self.least_cache),
+            false => (SHORTEST_CHUNK, 0),
+        };
+        let fit = self.longest_chunk(context, chunks(longest, shortest), &placement)?;
+        Ok(fit.and_then(|mut fit| {
+            let spare = self.budget - fit.total();
+            paging.cache_bytes += spare;
+            (fit.weights, fit.placement.paging) = (fit.weights + spare, Some(paging));
+            (spare >= least_spare).then_some(fit)
+        }))
+    }
+
+    fn hosted(&self, context: usize) -> Result<Option<Fit>> {
+        let least = self.weights - self.experts + self.least_cache;
+        let room = self.host_room();
+        let Some(room) = room.filter(|room| room.saturating_add(self.budget) >= least) else {
+            return Ok(None);
+        };
+        let from_disk = (self.experts > 0).then_some(Paging {
+            cache_bytes: self.least_cache,
+            source: ExpertSource::Disk,
+        });
+        let longest = self.backend.prompt_rows().min(SHORTEST_FAST_CHUNK);
+        for paging in [None].into_iter().chain(from_disk.map(Some)) {
+            for rows in chunks(longest, SHORTEST_CHUNK) {
+                let Some(mut fit) = self.hosting_least(context, rows, paging)? else {
+                    continue;
+                };
+                if fit.scratch > self.budget / SCRATCH_SHARE && rows > SHORTEST_CHUNK {
+                    continue;
+                }
+                // The CPU's scratch is much like the GPU's.
+                let needed = fit.hosted_weights + fit.hosted_caches + fit.scratch + fit.snapshots;
+                let Some(spare) = room.checked_sub(needed) else {
+                    break;
+                };
+                if let Some(paging) = &mut fit.placement.hosted_paging {
+                    // A cache takes memory of its own, even for a file that is there already.
+                    let spare = spare.saturating_sub(self.in_tmpfs);
+                    paging.cache_bytes += spare;
+                    fit.hosted_weights += spare;
+                }
+                return Ok(Some(fit));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives the CPU all routed experts, and the least of the rest with which the device fits.
+    fn hosting_least(
+        &self,
+        context: usize,
+        rows: usize,
+        hosted_paging: Option<Paging>,
+    ) -> Result<Option<Fit>> {
+        let inventory = self.model.inventory(self.model.context());
+        let groups = dense_groups(&[&inventory]);
+        let experts = inventory.expert_layers().into_iter();
+        let experts = BTreeSet::from_iter(experts.flat_map(SwiGlu::matrices).map(identity));
+        let attempt = |count: usize| {
+            let hosted = groups[..count].iter().flatten().chain(&experts);
+            let placement = Placement {
+                paging: None,
+                hosted: Arc::new(hosted.copied().collect()),
+                hosted_paging,
+            };
+            self.attempt(context, rows, &placement)
+        };
+        // A device that keeps nothing is of no use.
+        let (mut fewest, mut enough) = (0, groups.len() - 1);
+        let mut found = attempt(enough)?;
+        while found.is_some() && fewest < enough {
+            let count = fewest.midpoint(enough);
+            match attempt(count)? {
+                Some(fit) => (found, enough) = (Some(fit), count),
+                None => fewest = count + 1,
+            }
+        }
+        Ok(found)
+    }
+
+    /// Names the least memory with which the device would run the model.
+    pub fn refusal(self) -> Result<Error> {
+        let whole = self.narrowing().last().unwrap_or(self);
+        let (paged, given) = (whole.filling(), self.demand.context);
+        let context = given.unwrap_or(self.model.context().min(PAGE_TOKENS));
+        let rows = self.backend.prompt_rows().min(SHORTEST_CHUNK);
+        let as_whole = whole.measure(context, rows, &Placement::default())?;
+        let as_paged = paged.measure(context, rows, &paged.least_paging())?;
+        let (search, needs) = match self.experts > 0 && as_paged.total() < as_whole.total() {
+            true => (paged, as_paged),
+            false => (whole, as_whole),
+        };
+
+        let more = match self.demand.memory {
+            Some(_) => "raise --memory",
+            None => "free some memory or choose another --device",
+        };
+        let shortest = context.min(PAGE_TOKENS);
+        let less = match search.attempt(shortest, rows, &needs.placement)? {
+            Some(short) => {
+                let longest = search.longest_context(short, context)?.context;
+                format!("keep the input and --context within {longest} tokens")
+            }
+            None if paged.hosted(shortest)?.is_some() => "use a shorter --context".into(),
+            None => "use a smaller model or quantisation".into(),
+        };
+        Ok(Error::DoesNotFit {
+            device: self.backend.name(),
+            needs: Box::new(needs),
+            budget: search.budget,
+            host: paged.host_room().filter(|&room| room > 0),
+            remedy: format!("{more}, or {less}"),
+        })
+    }
+}
