@@ -51,14 +51,13 @@ impl Plan {
     }
 }
 
-/// All that [`Placement::hosted`] may name in `plans`, but for routed experts, in groups that must
-/// not be parted. They come in the order of their last use in the last plan, so that hosting the
+/// All that [`Placement::hosted`] may name in `plan`, but for routed experts, in groups that must
+/// not be parted. They come in the order of their last use, so that hosting the
 /// first few makes a step cross to the GPU once.
-pub fn dense_groups(plans: &[&Plan]) -> Vec<BTreeSet<usize>> {
-    let ops = plans.iter().flat_map(|plan| &plan.ops);
+pub fn dense_groups(plan: &Plan) -> Vec<BTreeSet<usize>> {
     let mut groups = Vec::<BTreeSet<usize>>::new();
     let mut homes = HashMap::<usize, usize>::new();
-    for op in ops.filter(|op| !matches!(op, Op::Experts(_))) {
+    for op in plan.ops.iter().filter(|op| !matches!(op, Op::Experts(_))) {
         let mut group = BTreeSet::from_iter(op.anchors());
         for home in op.anchors().iter().filter_map(|anchor| homes.get(anchor)) {
             group.append(&mut groups[*home]);

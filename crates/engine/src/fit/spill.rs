@@ -204,7 +204,7 @@ impl Search<'_> {
         hosted_paging: Option<Paging>,
     ) -> Result<Option<Fit>> {
         let inventory = self.model.inventory(self.model.context());
-        let groups = dense_groups(&[&inventory]);
+        let groups = dense_groups(&inventory);
         let experts = inventory.expert_layers().into_iter();
         let experts = BTreeSet::from_iter(experts.flat_map(SwiGlu::matrices).map(identity));
         let attempt = |count: usize| {

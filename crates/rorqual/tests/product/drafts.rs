@@ -5,12 +5,13 @@ mod check;
 
 use rorqual_checkpoint::Checkpoint;
 use rorqual_engine::{Engine, Fit};
-use rorqual_gpu::{Api, Gpu};
+use rorqual_gpu::Gpu;
 use rorqual_models::Model;
-use rorqual_ops::{Backend, MAX_DECODE_ROWS, Precision, testing};
+use rorqual_ops::{Backend, MAX_DECODE_ROWS, Precision};
 use rorqual_tiny::Tiny;
 
 use self::check::Script;
+use crate::fixtures::vulkan;
 
 fn engine(tiny: Tiny, backend: impl Backend + 'static) -> Engine {
     let folder = tempfile::tempdir().unwrap();
@@ -43,14 +44,6 @@ fn on_a_gpu(tiny: Tiny, gpu: Option<Gpu>) {
     check::rows(&mut engine, 2..=MAX_DECODE_ROWS);
     let scripts = [Script::Right, Script::WrongAt(0), Script::WrongInTurn];
     check::drafts(engine, &scripts, false);
-}
-
-fn vulkan() -> Option<Gpu> {
-    let adapters = rorqual_gpu::adapters(Api::Vulkan).unwrap_or_default();
-    if adapters.is_empty() {
-        testing::skip("there is no Vulkan device");
-    }
-    Some(Gpu::open(adapters.first()?).unwrap())
 }
 
 macro_rules! on_gpus {

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use rorqual_checkpoint::Checkpoint;
-use rorqual_gpu::{Api, Fallback, Fault, Gpu, adapters};
+use rorqual_gpu::{Fallback, Fault, Gpu};
 use rorqual_models::{DraftStep, Drafting, Logits, Model, ModelPlan, Picking};
 use rorqual_ops::{
-    Backend, CacheRun, Capacity, PAGE_TOKENS, Phase, Precision, Prepared, Shape, Span, testing,
+    Backend, CacheRun, Capacity, PAGE_TOKENS, Phase, Precision, Prepared, Shape, Span,
 };
 use rorqual_tiny::Tiny;
 
-use crate::fixtures::Folder;
+use crate::fixtures::{Folder, vulkan};
 
 const TINY: Tiny = Tiny::Flash;
 const CAPACITY: Capacity = Capacity {
@@ -21,14 +21,6 @@ const CAPACITY: Capacity = Capacity {
 /// The prompt ends just before a group of 128 does, and decoding crosses it.
 const PROMPT: usize = 126;
 const DECODED: usize = 4;
-
-fn lavapipe() -> Option<Gpu> {
-    let found = adapters(Api::Vulkan).unwrap_or_default();
-    if found.is_empty() {
-        testing::skip("there is no Vulkan device");
-    }
-    Some(Gpu::open(found.first()?).unwrap())
-}
 
 struct Subject {
     model: Model,
@@ -144,13 +136,13 @@ fn assert_exact(logits: &[f32]) {
 
 #[test]
 fn any_one_kernel_may_fail_to_compile() {
-    let (subject, Some(gpu)) = (Subject::new(Precision::Exact), lavapipe()) else {
+    let (subject, Some(gpu)) = (Subject::new(Precision::Exact), vulkan()) else {
         return;
     };
     let kernels = subject.kernels(gpu);
     assert!(kernels.len() > 12, "{kernels:?}");
     for kernel in kernels {
-        let (logits, name) = subject.with_fault(lavapipe().unwrap(), Fault::Refused(kernel));
+        let (logits, name) = subject.with_fault(vulkan().unwrap(), Fault::Refused(kernel));
         assert_exact(&logits);
         assert!(name.contains(", with "), "{name}");
     }
@@ -167,7 +159,7 @@ fn a_kernel_that_compiles_and_is_wrong_is_found_and_replaced() {
         ("pick", "Pick"),
     ];
     for (kernel, operation) in faults {
-        let Some(gpu) = lavapipe() else { return };
+        let Some(gpu) = vulkan() else { return };
         let (logits, name) = subject.with_fault(gpu, Fault::Idle(kernel.into()));
         assert_exact(&logits);
         assert!(
@@ -180,7 +172,7 @@ fn a_kernel_that_compiles_and_is_wrong_is_found_and_replaced() {
 #[test]
 fn sound_kernels_pass_at_the_default_precision_and_are_then_trusted() {
     let subject = Subject::new(Precision::Fast);
-    for open in [lavapipe, rorqual_emulator::gpu] {
+    for open in [vulkan, rorqual_emulator::gpu] {
         let Some(mut gpu) = open() else { continue };
         let unchecked = subject.logits(&mut gpu);
         let mut anew = rorqual::with_fallback(gpu, Some(1)).checking_anew();
@@ -234,7 +226,7 @@ fn other_families_drafters_and_draws_raise_no_false_alarm() {
 
 #[test]
 fn a_plan_that_was_not_foreseen_leaves_a_sequence_as_it_was() {
-    let (subject, Some(gpu)) = (Subject::new(Precision::Exact), lavapipe()) else {
+    let (subject, Some(gpu)) = (Subject::new(Precision::Exact), vulkan()) else {
         return;
     };
     let fault = Fault::Refused("expert".into());

@@ -3,6 +3,8 @@
 use std::io::{Seek, Write};
 use std::process::{Command, Output};
 
+use rorqual_gpu::{Api, Gpu};
+use rorqual_ops::testing;
 use rorqual_tiny::Tiny;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -50,6 +52,14 @@ impl Folder {
         std::fs::write(self.path(name), contents).unwrap();
         self.path(name)
     }
+}
+
+pub fn vulkan() -> Option<Gpu> {
+    let adapters = rorqual_gpu::adapters(Api::Vulkan).unwrap_or_default();
+    if adapters.is_empty() {
+        testing::skip("there is no Vulkan device");
+    }
+    Some(Gpu::open(adapters.first()?).unwrap())
 }
 
 /// The text of some ids under a [`Folder`]'s tokenizer.
