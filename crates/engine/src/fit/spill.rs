@@ -15,7 +15,7 @@ use crate::plans::SHORTEST_CHUNK;
 use crate::{Error, Result};
 
 /// The default context is shorter than this only if nothing else fits.
-const LEAST_CONTEXT: usize = 4096;
+const LEAST_CONTEXT: usize = 2048;
 
 /// The caches of a useful context may take the spare memory divided by this.
 const USEFUL_SHARE: u64 = 3;
@@ -35,16 +35,14 @@ fn less_headroom(available: u64) -> u64 {
 
 impl Search<'_> {
     /// A useful context, if that leaves three quarters of the experts on the device.
-    pub fn paging_a_few(self) -> Result<Option<Fit>> {
-        let (useful, most) = (self.useful_context(), self.experts / 4 * 3);
-        let pays = |fit: &Fit| {
-            let paging = fit.placement.paging;
-            fit.context >= useful && paging.is_some_and(|it| it.cache_bytes >= most)
-        };
-        match self.experts {
-            0 => Ok(None),
-            _ => Ok(self.spilled()?.filter(pays)),
+    pub fn paging_a_few(mut self) -> Result<Option<Fit>> {
+        if self.experts == 0 {
+            return Ok(None);
         }
+        let context = self.useful_context().next_power_of_two();
+        self.demand.context = Some(context.min(self.model.context()));
+        let pays = |paging: Paging| paging.cache_bytes >= self.experts / 4 * 3;
+        Ok((self.spilled()?).filter(|fit| fit.placement.paging.is_some_and(pays)))
     }
 
     pub fn spilled(self) -> Result<Option<Fit>> {
@@ -166,22 +164,17 @@ impl Search<'_> {
         let Some(room) = room.filter(|room| room.saturating_add(self.budget) >= least) else {
             return Ok(None);
         };
-        let from_disk = (self.experts > 0).then_some(Paging {
-            cache_bytes: self.least_cache,
-            source: ExpertSource::Disk,
-        });
         let longest = self.backend.prompt_rows().min(SHORTEST_FAST_CHUNK);
-        for paging in [None].into_iter().chain(from_disk.map(Some)) {
+        for paged in [false, true] {
+            let cuts = Cuts::new(self, paged);
             for rows in chunks(longest, SHORTEST_CHUNK) {
-                let Some(mut fit) = self.hosting_least(context, rows, paging)? else {
+                let Some(mut fit) = self.hosting_least(context, rows, &cuts)? else {
                     continue;
                 };
                 if fit.scratch > self.budget / SCRATCH_SHARE && rows > SHORTEST_CHUNK {
                     continue;
                 }
-                // The CPU's scratch is much like the GPU's.
-                let needed = fit.hosted_weights + fit.hosted_caches + fit.scratch + fit.snapshots;
-                let Some(spare) = room.checked_sub(needed) else {
+                let Some(spare) = room.checked_sub(host_bytes(&fit)) else {
                     break;
                 };
                 if let Some(paging) = &mut fit.placement.hosted_paging {
@@ -196,34 +189,15 @@ impl Search<'_> {
         Ok(None)
     }
 
-    /// Gives the CPU all routed experts, and the least of the rest with which the device fits.
-    fn hosting_least(
-        &self,
-        context: usize,
-        rows: usize,
-        hosted_paging: Option<Paging>,
-    ) -> Result<Option<Fit>> {
-        let inventory = self.model.inventory(self.model.context());
-        let groups = dense_groups(&inventory);
-        let experts = inventory.expert_layers().into_iter();
-        let experts = BTreeSet::from_iter(experts.flat_map(SwiGlu::matrices).map(identity));
-        let attempt = |count: usize| {
-            let hosted = groups[..count].iter().flatten().chain(&experts);
-            let placement = Placement {
-                paging: None,
-                hosted: Arc::new(hosted.copied().collect()),
-                hosted_paging,
-            };
-            self.attempt(context, rows, &placement)
-        };
-        // A device that keeps nothing is of no use.
-        let (mut fewest, mut enough) = (0, groups.len() - 1);
-        let mut found = attempt(enough)?;
-        while found.is_some() && fewest < enough {
-            let count = fewest.midpoint(enough);
-            match attempt(count)? {
-                Some(fit) => (found, enough) = (Some(fit), count),
-                None => fewest = count + 1,
+    /// The first cut with which the device fits.
+    fn hosting_least(&self, context: usize, rows: usize, cuts: &Cuts) -> Result<Option<Fit>> {
+        let (mut first, mut enough) = (0, cuts.last());
+        let mut found = self.attempt(context, rows, &cuts.at(enough))?;
+        while found.is_some() && first < enough {
+            let cut = first.midpoint(enough);
+            match self.attempt(context, rows, &cuts.at(cut))? {
+                Some(fit) => (found, enough) = (Some(fit), cut),
+                None => first = cut + 1,
             }
         }
         Ok(found)
@@ -232,15 +206,26 @@ impl Search<'_> {
     /// Names the least memory with which the device would run the model.
     pub fn refusal(self) -> Result<Error> {
         let whole = self.narrowing().last().unwrap_or(self);
-        let (paged, given) = (whole.filling(), self.demand.context);
+        let (spilling, given) = (whole.filling(), self.demand.context);
         let context = given.unwrap_or(self.model.context().min(PAGE_TOKENS));
         let rows = self.backend.prompt_rows().min(SHORTEST_CHUNK);
-        let as_whole = whole.measure(context, rows, &Placement::default())?;
-        let as_paged = paged.measure(context, rows, &paged.least_paging())?;
-        let (search, needs) = match self.experts > 0 && as_paged.total() < as_whole.total() {
-            true => (paged, as_paged),
-            false => (whole, as_whole),
-        };
+        let mut ways = vec![
+            (whole, Placement::default()),
+            (spilling, spilling.least_paging()),
+        ];
+        let (cuts, mut host) = (Cuts::new(&spilling, true), spilling.host_room());
+        if let Some(room) = host {
+            let most_hosted = cuts.at(cuts.last());
+            if host_bytes(&spilling.measure(context, rows, &most_hosted)?) <= room {
+                // It is not the host that is short.
+                host = None;
+                ways.push((spilling, most_hosted));
+            }
+        }
+        let measure = |(search, way): (Self, _)| Ok((search, search.measure(context, rows, &way)?));
+        let ways = ways.into_iter().map(measure).collect::<Result<Vec<_>>>()?;
+        let least = ways.into_iter().min_by_key(|(_, fit)| fit.total());
+        let (search, needs) = least.expect("there are at least two");
 
         let more = match self.demand.memory {
             Some(_) => "raise --memory",
@@ -252,15 +237,58 @@ impl Search<'_> {
                 let longest = search.longest_context(short, context)?.context;
                 format!("keep the input and --context within {longest} tokens")
             }
-            None if paged.hosted(shortest)?.is_some() => "use a shorter --context".into(),
+            None if spilling.hosted(shortest)?.is_some() => "use a shorter --context".into(),
             None => "use a smaller model or quantisation".into(),
         };
         Ok(Error::DoesNotFit {
             device: self.backend.name(),
             needs: Box::new(needs),
             budget: search.budget,
-            host: paged.host_room().filter(|&room| room > 0),
+            host: host.filter(|&room| room > 0),
             remedy: format!("{more}, or {less}"),
         })
+    }
+}
+
+/// What the CPU needs beside a GPU. Its scratch is much like the GPU's, and snapshots come out of
+/// the headroom.
+fn host_bytes(fit: &Fit) -> u64 {
+    fit.hosted_weights + fit.hosted_caches + fit.scratch
+}
+
+/// The ways to part a model between the CPU, which has all routed experts, and a GPU.
+struct Cuts {
+    experts: Vec<usize>,
+    groups: Vec<BTreeSet<usize>>,
+    paging: Option<Paging>,
+}
+
+impl Cuts {
+    fn new(search: &Search, paged: bool) -> Self {
+        let inventory = search.model.inventory(search.model.context());
+        let experts = inventory.expert_layers().into_iter();
+        Self {
+            experts: experts.flat_map(SwiGlu::matrices).map(identity).collect(),
+            groups: dense_groups(&inventory),
+            paging: (paged && search.experts > 0).then_some(Paging {
+                cache_bytes: search.least_cache,
+                source: ExpertSource::Disk,
+            }),
+        }
+    }
+
+    /// The GPU keeps at least the last group.
+    fn last(&self) -> usize {
+        self.groups.len() - 1
+    }
+
+    /// With the first `cut` groups of dense weights and caches on the CPU.
+    fn at(&self, cut: usize) -> Placement {
+        let hosted = self.groups[..cut].iter().flatten().chain(&self.experts);
+        Placement {
+            paging: None,
+            hosted: Arc::new(hosted.copied().collect()),
+            hosted_paging: self.paging,
+        }
     }
 }

@@ -18,7 +18,7 @@ fn find(model: &Model, context: Option<usize>, memory: Option<u64>) -> Result<Fi
 
 #[test]
 fn the_chunk_shrinks_first_and_then_the_default_context() {
-    let model = model(Tiny::Flash);
+    let model = model(Tiny::Llama);
     let mut fit = find(&model, None, None).unwrap();
     let mut limits = vec![(fit.context, fit.prompt_rows)];
     while let Ok(smaller) = find(&model, None, Some(fit.total() - 1)) {
@@ -26,24 +26,24 @@ fn the_chunk_shrinks_first_and_then_the_default_context() {
         fit = smaller;
         limits.push((fit.context, fit.prompt_rows));
     }
-    let start = [(4096, 2048), (4096, 1024), (4096, 512), (3840, 512)];
+    let start = [(1024, 2048), (1024, 1024), (1024, 512), (768, 512)];
     assert_eq!(limits[..4], start);
     assert_eq!(limits.last(), Some(&(256, 32)));
 }
 
 #[test]
 fn a_given_context_is_kept_or_refused_with_one_that_fits() {
-    let model = model(Tiny::Flash);
-    let budget = Some(find(&model, Some(1024), None).unwrap().total() - 160_000);
-    let fit = find(&model, Some(1024), budget).unwrap();
-    assert_eq!((fit.context, fit.prompt_rows), (1024, 256));
+    let model = model(Tiny::Llama);
+    let budget = Some(find(&model, Some(512), None).unwrap().total() - 20_000);
+    let fit = find(&model, Some(512), budget).unwrap();
+    assert_eq!((fit.context, fit.prompt_rows), (512, 256));
 
-    let refusal = find(&model, Some(4000), budget).unwrap_err().to_string();
-    assert!(refusal.contains("for 4000 tokens"), "{refusal}");
-    assert!(refusal.contains("within 1024 tokens"), "{refusal}");
-    let refusal = find(&model, Some(4097), None).unwrap_err().to_string();
+    let refusal = find(&model, Some(1000), budget).unwrap_err().to_string();
+    assert!(refusal.contains("for 1000 tokens"), "{refusal}");
+    assert!(refusal.contains("within 512 tokens"), "{refusal}");
+    let refusal = find(&model, Some(1025), None).unwrap_err().to_string();
     assert!(
-        refusal.contains("4097") && refusal.contains("4096"),
+        refusal.contains("1025") && refusal.contains("1024"),
         "{refusal}"
     );
 }

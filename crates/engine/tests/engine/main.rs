@@ -4,6 +4,7 @@ mod batching;
 mod disk;
 mod fit;
 mod picking;
+mod placement;
 mod prefixes;
 mod rig;
 mod steps;

@@ -32,6 +32,8 @@ pub struct Watched {
     plans: HashMap<Prepared, (Phase, usize, Option<Buffer>)>,
     pub log: Arc<Mutex<Log>>,
     pub prompt_rows: usize,
+    /// Its memory, if it poses as a card with its own.
+    pub card: Option<u64>,
 }
 
 impl Default for Watched {
@@ -41,6 +43,7 @@ impl Default for Watched {
             plans: HashMap::new(),
             log: Arc::default(),
             prompt_rows: PROMPT_ROWS,
+            card: None,
         }
     }
 }
@@ -51,7 +54,11 @@ impl Backend for Watched {
     }
 
     fn memory(&self) -> u64 {
-        self.inner.memory()
+        self.card.unwrap_or_else(|| self.inner.memory())
+    }
+
+    fn shares_memory(&self) -> bool {
+        self.card.is_none()
     }
 
     fn scratch_bytes(&self, plan: &Plan) -> Result<u64> {

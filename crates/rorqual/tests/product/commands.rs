@@ -100,7 +100,7 @@ fn bench_reports_every_combination() {
 fn inspect_counts_tensors_whether_or_not_they_fit() {
     let (folder, tensors) = (Folder::new(Tiny::Flash), Tiny::Flash.tensors());
     let bytes: usize = tensors.iter().map(|tensor| tensor.data.len()).sum();
-    for (memory, fits, words) in [("1G", true, "yes, on cpu"), ("1M", false, "does not fit")] {
+    for (memory, fits, words) in [("1G", true, "yes, on cpu"), ("100K", false, "does not fit")] {
         let inspect = |flags| {
             rorqual("inspect", folder.model(), flags, "")
                 .succeeded()

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use rorqual_checkpoint::Checkpoint;
+use rorqual_engine::{Demand, Engine, Fit, Residence};
 use rorqual_gpu::{Fallback, Fault, Gpu};
 use rorqual_models::{DraftStep, Drafting, Logits, Model, ModelPlan, Picking};
 use rorqual_ops::{
@@ -221,6 +222,42 @@ fn other_families_drafters_and_draws_raise_no_false_alarm() {
         backend.load(&inventory, CAPACITY, &|_| {}).unwrap();
         backend.foresee(&mut plans.map(|it| it.plan)).unwrap();
         assert_eq!(backend.warnings(), [""; 0], "{tiny:?}");
+    }
+}
+
+#[test]
+fn a_kernel_may_fail_on_a_card_that_holds_only_a_part() {
+    if vulkan().is_none() {
+        return;
+    }
+    let Subject { model, _folder, .. } = Subject::new(Precision::Exact);
+    let tokens = &TINY.tokens()[..DECODED];
+    for (kernel, residence) in [("expert", Residence::Paged), ("route", Residence::Hosted)] {
+        let backend = rorqual::with_fallback(vulkan().unwrap(), Some(1));
+        let backend = backend.with_fault(Fault::Refused(kernel.into()));
+        let mut demand = Demand {
+            context: Some(tokens.len()),
+            ..Demand::default()
+        };
+        let whole = Fit::find(&model, &backend, &demand).unwrap();
+        demand.memory = Some(match residence {
+            Residence::Paged => whole.total() - whole.experts / 2,
+            _ => whole.total() - whole.weights / 2,
+        });
+        // With no host to count on, experts come from disk.
+        demand.host_memory = (residence == Residence::Hosted).then_some(1 << 30);
+        let fit = Fit::find(&model, &backend, &demand).unwrap();
+        assert_eq!(fit.residence(), residence);
+
+        let mut engine = Engine::new(model.clone(), Box::new(backend), fit).without_foresight();
+        let sequence = engine.open().unwrap();
+        let mut output = engine.decode(&[(sequence, tokens)]).unwrap();
+        TINY.assert_start_matches(output.logits(0).unwrap());
+        assert!(
+            engine.device().contains("on the CPU"),
+            "{}",
+            engine.device()
+        );
     }
 }
 

@@ -59,7 +59,8 @@ fn inspect_takes_every_release_at_full_size() {
         let folder = tempfile::tempdir().unwrap();
         safetensors::write_folder(folder.path(), &config, &tensors, 48);
 
-        let ran = capped("inspect", folder.path().to_str().unwrap(), &["--json"]);
+        let flags = ["--json", "--memory", "48G"];
+        let ran = capped("inspect", folder.path().to_str().unwrap(), &flags);
         let report: Value = ran.succeeded().out.parse().unwrap();
         let bytes: usize = tensors.iter().map(|tensor| tensor.length()).sum();
         assert_eq!(report["architecture"], config["model_type"], "{list}");
@@ -68,6 +69,10 @@ fn inspect_takes_every_release_at_full_size() {
             [tensors.len(), bytes]
         );
         assert!(report["drafter"]["kind"].is_string(), "{report}");
+        let fit = &report["fit"];
+        assert_eq!(fit["total"], 48u64 << 30, "{report}");
+        assert!(fit["context"].as_u64() >= Some(32_768), "{report}");
+        assert!(fit["expert_cache"].as_u64() >= Some(12 << 30), "{report}");
     }
 }
 

@@ -8,6 +8,7 @@ mod fallback;
 mod files;
 mod fixtures;
 mod library;
+mod memory;
 mod paging;
 mod refusals;
 mod smollm;

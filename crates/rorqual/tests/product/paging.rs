@@ -72,5 +72,5 @@ fn on_vulkan() {
 #[test]
 fn on_emulated_metal() {
     let ways = [Way::FROM_DISK, Way::sharing(50), hosted(40, false)];
-    check(Tiny::Qwen3Moe, Some(rorqual_emulator::gpu), &ways);
+    check(Tiny::Flash, Some(rorqual_emulator::gpu), &ways);
 }
