@@ -116,7 +116,7 @@ impl Cpu {
         let own = unsafe { &mut *scratch.values(layout.own.start, layout.own.len()) };
         let mut threads = Threads::new(&mut self.pool, own);
         if let Some(paged) = &mut self.paged {
-            paged.begin_step(plan.shape.phase, rows);
+            paged.begin_step(&pass);
         }
         for (op, bytes) in plan.ops.iter().zip(&layout.temporaries) {
             if let (Some(paged), Op::Experts(op)) = (&mut self.paged, op) {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rorqual_ops::{Buffer, Experts, Matrix, Op, Phase, Plan, Result, SwiGlu, Traffic, identity};
+use rorqual_ops::{Buffer, Choice, Experts, Matrix, Op, Plan, Result, SwiGlu, Traffic, identity};
 use rorqual_paging::{Banks, Loader, Slots, copy_matrices};
 
 use crate::machine::Region;
@@ -90,8 +90,21 @@ impl Paged {
         self.loader.slots().traffic()
     }
 
-    pub fn begin_step(&mut self, phase: Phase, rows: usize) {
-        self.loader.begin_step(phase, rows);
+    /// No forecast reaches the first layer, but if it routes by token its experts are known now.
+    pub fn begin_step(&mut self, pass: &Pass) {
+        let plan = &pass.program.plan;
+        self.loader.begin_step(plan.shape.phase, pass.rows());
+        if let Some(first) = plan.ops.iter().position(|op| matches!(op, Op::Experts(_)))
+            && let (Op::Experts(op), Some((_, route))) = (&plan.ops[first], plan.route_of(first))
+            && let Choice::ByToken { table } = &route.choice
+        {
+            let tokens = pass.step.iter().flat_map(|span| span.tokens);
+            let rows =
+                tokens.filter_map(|&token| table.chunks(op.experts.width).nth(token as usize));
+            let layer = self.layer(&op.networks).layer;
+            self.loader
+                .foresee(layer, &Vec::from_iter(rows.flatten().copied()));
+        }
     }
 
     /// Waits for the experts that `op` has chosen, and sends for those of its forecast.

@@ -11,10 +11,10 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use rorqual_ops::{Bytes, Error, Matrix, Result};
 
 /// Reads in flight. A solid-state disk needs several to reach its speed.
-const READERS: usize = 8;
+const READERS: usize = 4;
 
 /// The most in one read, and so in what each reader still does for a forecast that proved wrong.
-const READ_BYTES: usize = 1 << 20;
+const READ_BYTES: usize = 4 << 20;
 
 pub(crate) fn readers() -> Result<ThreadPool> {
     let builder = ThreadPoolBuilder::new().num_threads(READERS);

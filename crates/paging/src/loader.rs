@@ -103,11 +103,15 @@ impl Loader {
         self.end_forecast(|fetch| fetch.layer == layer && ids.contains(&(fetch.expert as u32)));
         let missing = self.slots.require(layer, ids);
         let needed = self.start(missing);
-        if let Some((layer, ids)) = forecast {
-            let likely = self.slots.foresee(layer, ids);
-            self.ahead = Some(self.start(likely));
-        }
+        forecast.inspect(|(layer, ids)| self.foresee(*layer, ids));
         self.finish(needed)
+    }
+
+    /// Sends for a layer's likely experts, in place of any that are on their way.
+    pub fn foresee(&mut self, layer: usize, ids: &[u32]) {
+        self.end_forecast(|_| false);
+        let likely = self.slots.foresee(layer, ids);
+        self.ahead = Some(self.start(likely));
     }
 
     /// Waits for the foreseen experts that are `wanted`, and gives up the others.

@@ -54,7 +54,7 @@ impl Slots {
             cpu_percent: cpu_percent.min(100),
             phase: Phase::Decode,
             weight: 1.0,
-            turn: 0,
+            turn: 1,
             traffic: Traffic::default(),
         }
     }

@@ -214,26 +214,28 @@ impl Work<'_> {
         let panels = self.networks.gate.rows / PANEL;
         threads.share(batches.len() * panels, |tasks, space| {
             let mut multiplier = own(self.networks, self.setting, space);
-            for task in tasks {
-                let (batch, panel) = (batches[task / panels], task % panels);
-                let columns = move || nth(panel, PANEL);
+            for index in tasks.start / panels..tasks.end.div_ceil(panels) {
+                let (batch, its) = (batches[index], nth(index, panels));
                 let inputs = inputs.pick(&rows[batch.start..batch.end]);
                 let [gate, up, _] = self.weights(batch.expert);
-                multiplier.multiply(&gate, columns(), &inputs, &mut |first, gates| {
-                    vectorized!(set, |s| {
-                        // SAFETY: these columns of the batch's rows are this task's.
-                        unsafe { copy_lines(s, gates, hidden, batch.start + first, columns()) }
+                for task in tasks.start.max(its.start)..tasks.end.min(its.end) {
+                    let columns = move || nth(task - its.start, PANEL);
+                    multiplier.multiply(&gate, columns(), &inputs, &mut |first, gates| {
+                        vectorized!(set, |s| {
+                            // SAFETY: these columns of the batch's rows are this task's.
+                            unsafe { copy_lines(s, gates, hidden, batch.start + first, columns()) }
+                        });
                     });
-                });
-                multiplier.multiply(&up, columns(), &inputs, &mut |first, ups| {
-                    vectorized!(set, |s| {
-                        for (visit, line) in (batch.start + first..).zip(ups) {
-                            hidden.view().prefetch(visit + ups.len(), columns());
-                            // SAFETY: as above.
-                            swiglu(s, unsafe { hidden.claim(visit, columns()) }, line, limit);
-                        }
+                    multiplier.multiply(&up, columns(), &inputs, &mut |first, ups| {
+                        vectorized!(set, |s| {
+                            for (visit, line) in (batch.start + first..).zip(ups) {
+                                hidden.view().prefetch(visit + ups.len(), columns());
+                                // SAFETY: as above.
+                                swiglu(s, unsafe { hidden.claim(visit, columns()) }, line, limit);
+                            }
+                        });
                     });
-                });
+                }
             }
         });
     }

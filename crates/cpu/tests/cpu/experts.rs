@@ -194,6 +194,28 @@ fn paged_experts_give_the_same_bits_whatever_is_cached() {
 }
 
 #[test]
+fn layers_that_route_by_token_never_miss() {
+    let model = Model::new(&[Format::Q8_0; 9], 32);
+    let mut plan = model.plan(Phase::Decode, Precision::Fast);
+    let mut rng = Rng::with_seed(2);
+    for op in &mut plan.ops {
+        if let Op::Route(route) = op {
+            let ids = (0..TOKENS * CHOSEN).map(|_| rng.u32(..EXPERTS as u32));
+            route.choice = Choice::ByToken {
+                table: ids.collect(),
+            };
+        }
+    }
+    let plan = paged(plan, ExpertSource::Disk);
+    let mut cpu = loaded(&plan);
+    for token in 0..20 {
+        step(&mut cpu, &plan, &[token, token + 30]).unwrap();
+    }
+    let traffic = cpu.traffic().unwrap();
+    assert!(traffic.misses == 0 && traffic.foreseen > 100, "{traffic:?}");
+}
+
+#[test]
 fn progress_adds_up_to_what_is_resident() {
     let model = Model::new(&[Format::Q4K; 4], 256);
     let plan = paged(
