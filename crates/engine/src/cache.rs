@@ -29,7 +29,7 @@ impl PrefixCache {
         let pages = engine.fit().capacity.pages;
         Ok(Self {
             tree: Tree::new(pages, engine.layout.has_rings(), snapshot_bytes),
-            disk: dir.map(Disk::open).transpose()?,
+            disk: dir.map(|dir| Disk::open(dir, engine.fit())).transpose()?,
         })
     }
 

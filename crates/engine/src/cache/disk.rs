@@ -11,9 +11,14 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_128_with_seed};
 use super::folder::{Folder, Name};
 use crate::pages::pages_for;
 use crate::state::Snapshot;
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Fit, Result};
 
 const VERSION: u32 = 1;
+
+/// Files are refused while this many bytes wait for a slow disk. They must be fewer where a cache
+/// of experts has filled the host's memory.
+const MOST_WAITING: u64 = 1 << 30;
+const MOST_WAITING_IF_FULL: u64 = 128 << 20;
 
 const SUBFOLDER: &str = "rorqual-prefixes";
 
@@ -44,10 +49,11 @@ pub(super) struct Disk {
     seed: u64,
     /// Known once a page has been written.
     page_bytes: usize,
+    most_waiting: u64,
 }
 
 impl Disk {
-    pub fn open(dir: &CacheDir) -> Result<Self> {
+    pub fn open(dir: &CacheDir, fit: &Fit) -> Result<Self> {
         let path = dir.path.join(SUBFOLDER);
         let folder = Folder::open(path.clone(), dir.bytes);
         Ok(Self {
@@ -55,6 +61,10 @@ impl Disk {
             identity: format!("{VERSION} {:?}", dir.identity),
             seed: 0,
             page_bytes: 0,
+            most_waiting: match fit.reserve > 0 && fit.streams_experts() {
+                true => MOST_WAITING_IF_FULL,
+                false => MOST_WAITING,
+            },
         })
     }
 
@@ -144,7 +154,8 @@ impl Disk {
         let pages = pages_for(at.length);
         let each = self.page_bytes + size_of::<PageKey>();
         let bytes = pages * each + at.length * size_of::<u32>() + at.rings.len();
-        !self.folder.is_behind() && self.folder.could_hold(pages + 1, bytes as u64)
+        self.folder.waiting() <= self.most_waiting
+            && self.folder.could_hold(pages + 1, bytes as u64)
     }
 
     /// Saves a page that is about to be named again from the evictions that make room for others.

@@ -17,9 +17,6 @@ use std::time::SystemTime;
 /// Begins the name of a file that is being written.
 const UNFINISHED: &str = "rorqual-unfinished-";
 
-/// Files are refused while this many bytes wait for a slow disk.
-const MOST_WAITING: u64 = 1 << 30;
-
 /// The least that a file takes on disk.
 const BLOCK: u64 = 4096;
 
@@ -136,8 +133,9 @@ impl Folder {
         bytes + files as u64 * BLOCK <= self.trimmed_size()
     }
 
-    pub fn is_behind(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > MOST_WAITING
+    /// Bytes that are still to be written.
+    pub fn waiting(&self) -> u64 {
+        self.waiting.load(Ordering::Relaxed)
     }
 
     /// `None` unless the file is still as long as it was.

@@ -110,6 +110,23 @@ fn the_host_keeps_the_experts_only_if_it_has_room() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_file_in_tmpfs_is_in_the_host_already() {
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    Tiny::V41.write_folder(folder.path());
+    let checkpoint = rorqual_checkpoint::Checkpoint::open(folder.path()).unwrap();
+    let model = Model::load(&checkpoint, Default::default()).unwrap();
+    let demand = Demand {
+        host_memory: Some(0),
+        ..SHORT
+    };
+    let whole = on_a_card(&model, AMPLE, demand).unwrap();
+    let fit = on_a_card(&model, whole.total() - whole.experts / 2, demand).unwrap();
+    let source = fit.placement.paging.unwrap().source;
+    assert_eq!(source, ExpertSource::Memory { cpu_percent: None });
+}
+
+#[test]
 fn a_few_experts_are_paged_for_a_useful_context() {
     let model = model(Tiny::V32);
     let demand = Demand {

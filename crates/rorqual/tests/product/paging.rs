@@ -3,6 +3,7 @@
 #[path = "../../examples/exact_paging/check.rs"]
 mod check;
 
+use rorqual::{Device, Options, Residence};
 use rorqual_checkpoint::Checkpoint;
 use rorqual_gpu::Gpu;
 use rorqual_models::Model;
@@ -67,6 +68,45 @@ fn on_vulkan() {
         hosted(40, true),
     ];
     check(Tiny::Flash, Some(vulkan), &ways);
+}
+
+/// Rounding hides nothing here, and the placements are those that the options lead to.
+#[test]
+fn at_exact_precision_the_cpu_takes_its_part_with_no_error() {
+    if vulkan().is_none() {
+        return;
+    }
+    for tiny in [Tiny::Flash, Tiny::V41] {
+        let (folder, tokens) = (Folder::new(tiny), &tiny.tokens()[..4]);
+        let checkpoint = Checkpoint::open(folder.model().as_ref()).unwrap();
+        let model = Model::load(&checkpoint, Precision::Exact).unwrap();
+        let engine = |memory| {
+            let options = Options {
+                device: Device::Vulkan(None),
+                threads: Some(1),
+                context: Some(tokens.len()),
+                cpu_experts: Some(50),
+                memory,
+                ..Options::default()
+            };
+            let engine = rorqual::choose_engine(model.clone(), &options, &options.demand());
+            engine.unwrap().without_foresight()
+        };
+        let whole = engine(None).fit().clone();
+        for (short, expected) in [
+            (whole.experts / 2, (Residence::Paged, 50)),
+            (
+                whole.experts.midpoint(whole.weights),
+                (Residence::Hosted, 0),
+            ),
+        ] {
+            let mut engine = engine(Some(whole.total() - short));
+            let sequence = engine.open().unwrap();
+            let mut output = engine.decode(&[(sequence, tokens)]).unwrap();
+            tiny.assert_start_matches(output.logits(0).unwrap());
+            assert_eq!((engine.fit().residence(), engine.cpu_percent()), expected);
+        }
+    }
 }
 
 #[test]
