@@ -26,9 +26,6 @@ const PROMPT_ROWS: usize = 512;
 /// More than any operation has tasks for.
 const MOST_THREADS: usize = 1024;
 
-/// The least page size of any supported system.
-const PAGE_BYTES: usize = 4096;
-
 /// Bytes of weights that one task of loading reads.
 const LOAD_BYTES: usize = 16 << 20;
 
@@ -207,12 +204,7 @@ impl Backend for Cpu {
         let batches: Vec<&[u8]> = parts.flat_map(|bytes| bytes.chunks(LOAD_BYTES)).collect();
         self.pool.run(batches.len(), &|tasks, _| {
             for batch in &batches[tasks] {
-                black_box(
-                    batch
-                        .iter()
-                        .step_by(PAGE_BYTES)
-                        .fold(0, |all, byte| all | byte),
-                );
+                rorqual_ops::preload(batch);
                 progress(batch.len() as u64);
             }
         });

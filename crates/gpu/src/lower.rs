@@ -11,7 +11,7 @@ mod streams;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use pauses::{Errand, Pause};
+pub use pauses::{Errand, Floats, Pause};
 use rorqual_kernels::activations::Activations;
 use rorqual_kernels::step::{self, StepArg};
 use rorqual_kernels::{Launch, Place, Profile, matvec, rows, splice};

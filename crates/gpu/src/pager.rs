@@ -9,14 +9,13 @@ mod supply;
 use std::sync::Mutex;
 
 use rorqual_kernels::Place;
-use rorqual_kernels::activations::Activations;
 use rorqual_kernels::weights::Directory;
 use rorqual_ops::{Backend, ExpertShare, Phase, Plan, Result, Traffic};
 pub use share::Assistant;
 use supply::Supply;
 
 use crate::device::{Address, Device};
-use crate::lower::{Errand, Pause};
+use crate::lower::{Errand, Floats, Pause};
 use crate::resident::Resident;
 use crate::transfer;
 
@@ -122,21 +121,16 @@ impl Pager {
                 let assistant = self.assistant.as_mut().expect("only then is there a share");
                 let assistant = assistant.get_mut().expect("it has no holder");
                 assistant.assist(&share, &mut self.sums)?;
-                let to = (step.address)(floats(sums));
+                let to = (step.address)(sums.place);
                 transfer::upload(step.device, to, bytemuck::cast_slice(&self.sums))
             }
         }
     }
 
     /// Waits for the device, and fills `seen`.
-    fn read(
-        &mut self,
-        step: &mut Running,
-        wanted: [Option<Activations>; 4],
-        rows: usize,
-    ) -> Result<()> {
-        let size = |buffer: Activations| 4 * ((rows - 1) * buffer.stride + buffer.width);
-        let run = |buffer| ((step.address)(floats(buffer)), size(buffer));
+    fn read(&mut self, step: &mut Running, wanted: [Option<Floats>; 4], rows: usize) -> Result<()> {
+        let size = |buffer: Floats| 4 * ((rows - 1) * buffer.stride + buffer.width);
+        let run = |buffer: Floats| ((step.address)(buffer.place), size(buffer));
         self.received.clear();
         transfer::receive(
             step.device,
@@ -185,10 +179,6 @@ impl Pager {
         transfer::upload(step.device, to, bytemuck::cast_slice(directory))
             .inspect_err(|_| directory.fill([u32::MAX; 4]))
     }
-}
-
-fn floats(buffer: Activations) -> Place {
-    buffer.floats.expect("what the host touches has floats")
 }
 
 #[cfg(test)]

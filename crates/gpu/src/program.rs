@@ -55,8 +55,8 @@ impl Program {
             }
         }
         for pause in &lowered.pauses {
-            for place in pause.errand.buffers().iter().filter_map(|it| it.floats) {
-                touch(place, pause.after.saturating_sub(1), pause.after);
+            for rows in pause.errand.buffers() {
+                touch(rows.place, pause.after.saturating_sub(1), pause.after);
             }
         }
         let hosts = plan.inputs.iter().chain(&plan.outputs);

@@ -54,6 +54,18 @@ impl Bytes {
     }
 }
 
+/// Reads every page of some mapped bytes, so that no step has to wait for the system to.
+pub fn preload(bytes: &[u8]) {
+    /// The least of any supported system.
+    const PAGE_BYTES: usize = 4096;
+    std::hint::black_box(
+        bytes
+            .iter()
+            .step_by(PAGE_BYTES)
+            .fold(0, |all, byte| all | byte),
+    );
+}
+
 impl Default for Bytes {
     fn default() -> Self {
         // A checkpoint has a hundred thousand tensors, most with parts that are empty.

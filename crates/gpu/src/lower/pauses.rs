@@ -1,7 +1,7 @@
 //! Where a step with paged experts stops for the host.
 
 use rorqual_kernels::activations::Activations;
-use rorqual_kernels::splice;
+use rorqual_kernels::{Place, splice};
 use rorqual_ops::{Experts, Phase, Result};
 
 use super::{Forms, Lowering, bundle};
@@ -17,18 +17,36 @@ pub struct Pause {
     pub errand: Errand,
 }
 
+/// Rows that the host reads or writes.
+#[derive(Clone, Copy)]
+pub struct Floats {
+    pub place: Place,
+    pub stride: usize,
+    pub width: usize,
+}
+
+impl From<Activations> for Floats {
+    fn from(rows: Activations) -> Self {
+        Self {
+            place: rows.floats.expect("what the host touches has floats"),
+            stride: rows.stride,
+            width: rows.width,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Errand {
     /// The host waits for the route, and starts fetching the experts that the device lacks.
     Fetch {
-        experts: Activations,
+        experts: Floats,
         /// A later layer, and its likely ids.
-        forecast: Option<(usize, Activations)>,
+        forecast: Option<(usize, Floats)>,
         /// The input and the weights, where the CPU has a share.
-        share: Option<[Activations; 2]>,
+        share: Option<[Floats; 2]>,
     },
     /// While the device runs its own experts, the CPU computes its share into `sums`.
-    Assist { sums: Activations },
+    Assist { sums: Floats },
 }
 
 impl Errand {
@@ -40,8 +58,7 @@ impl Errand {
         }
     }
 
-    /// What the host reads or writes, as floats.
-    pub fn buffers(self) -> Vec<Activations> {
+    pub fn buffers(self) -> Vec<Floats> {
         match self {
             Self::Fetch {
                 experts,
@@ -76,13 +93,13 @@ impl Lowering<'_> {
         };
         let forecast = op.forecast.as_ref().and_then(|forecast| {
             let later = self.inventory.paged_layer(&forecast.networks)?;
-            Some((later, self.view(forecast.experts)))
+            Some((later, self.view(forecast.experts).into()))
         });
-        let share = [op.input, op.weights].map(|buffer| self.view(buffer));
+        let share = || [op.input, op.weights].map(|buffer| self.view(buffer).into());
         let fetch = Errand::Fetch {
-            experts: self.view(op.experts),
+            experts: self.view(op.experts).into(),
             forecast,
-            share: self.is_assisted().then_some(share),
+            share: self.is_assisted().then(share),
         };
         pause(self, fetch);
 
@@ -96,7 +113,7 @@ impl Lowering<'_> {
         self.profile.as_stored = as_stored;
         if self.is_assisted() {
             let sums = self.temporary(room, output.width, Forms::FLOATS);
-            pause(self, Errand::Assist { sums });
+            pause(self, Errand::Assist { sums: sums.into() });
             self.push(splice::sum(self.step(op.input), &[own, sums], 1.0, output));
         }
         Ok(())

@@ -120,10 +120,6 @@ impl Assistant {
                 first: 0,
             };
             let mut sums = vec![0.0; networks.down.rows];
-            // The first use of a mapped page costs far more than the others.
-            if !bus.pinned {
-                self.backend.assist(&share, &mut sums)?;
-            }
             let began = Instant::now();
             bus.copy(device, &Vec::from_iter((split..TRIED).map(fetch)))?;
             self.backend.assist(&share, &mut sums)?;

@@ -3,12 +3,16 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rorqual_ops::{Bytes, ExpertSource, Paging, Phase, Result};
+use rayon::prelude::*;
+use rorqual_ops::{Bytes, ExpertSource, Paging, Phase, Result, preload};
 use rorqual_paging::{Banks, Fetch, Files, Loader, Part, Slots};
 
 use crate::device::{Address, Device};
 use crate::resident::Resident;
 use crate::transfer::{self, Parcel};
+
+/// Between two reports of progress.
+const PRELOADED_ARRAYS: usize = 128;
 
 pub enum Supply {
     /// The host reads from the files straight into the device's memory.
@@ -53,10 +57,17 @@ impl Supply {
         let arrays: Vec<&Bytes> = arrays.filter(|array| !array.is_empty()).collect();
         let mut reported = 0;
         let mut advance = |done: f64| {
-            let bytes = (done * paging.cache_bytes as f64) as u64;
+            let bytes = ((done * paging.cache_bytes as f64) as u64).max(reported);
             progress(bytes - std::mem::replace(&mut reported, bytes));
         };
-        let pinned = paging.source != ExpertSource::Disk && device.pin(&arrays, &mut advance);
+        let in_memory = paging.source != ExpertSource::Disk;
+        let pinned = in_memory && device.pin(&arrays, &mut advance);
+        if in_memory && !pinned {
+            for (index, batch) in arrays.chunks(PRELOADED_ARRAYS).enumerate() {
+                advance((index * PRELOADED_ARRAYS) as f64 / arrays.len() as f64);
+                batch.par_iter().for_each(|array| preload(array));
+            }
+        }
         advance(1.0);
         Ok(Self::Bus(Bus {
             files: Arc::new(Files::open(matrices().map(|matrix| &**matrix), false)?),
