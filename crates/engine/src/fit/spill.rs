@@ -23,6 +23,12 @@ const USEFUL_SHARE: u64 = 3;
 /// The same for a longer context, and for what a server's sequences keep of their own.
 const LUXURY_SHARE: u64 = 16;
 
+/// A paged model's chunk may be this many times the device's usual one, up to so many rows, while
+/// its scratch is at most the cache of experts divided by the share.
+const CHUNK_GROWTH: usize = 4;
+const LONGEST_CHUNK: usize = 8192;
+const GROWN_SCRATCH_SHARE: u64 = 6;
+
 /// Where layers are hosted, scratch may take the budget divided by this.
 const SCRATCH_SHARE: u64 = 4;
 
@@ -150,12 +156,28 @@ impl Search<'_> {
             false => (SHORTEST_CHUNK, 0),
         };
         let fit = self.longest_chunk(context, chunks(longest, shortest), &placement)?;
+        let fit = fit.map(|fit| self.with_grown_chunk(fit));
         Ok(fit.and_then(|mut fit| {
             let spare = self.budget - fit.total();
             paging.cache_bytes += spare;
             (fit.weights, fit.placement.paging) = (fit.weights + spare, Some(paging));
             (spare >= least_spare).then_some(fit)
         }))
+    }
+
+    fn with_grown_chunk(&self, fit: Fit) -> Fit {
+        let longest = (CHUNK_GROWTH * self.backend.prompt_rows())
+            .min(LONGEST_CHUNK)
+            .min(fit.context.next_power_of_two());
+        let longer = chunks(longest, fit.prompt_rows).filter(|&rows| rows > fit.prompt_rows);
+        // A device may refuse a plan that is longer than it asked for.
+        let mut grown =
+            longer.filter_map(|rows| self.attempt(fit.context, rows, &fit.placement).ok()?);
+        let is_cheap = |grown: &Fit| {
+            let cache = self.least_cache + self.budget - grown.total();
+            grown.scratch <= cache / GROWN_SCRATCH_SHARE
+        };
+        grown.find(is_cheap).unwrap_or(fit)
     }
 
     fn hosted(&self, context: usize) -> Result<Option<Fit>> {

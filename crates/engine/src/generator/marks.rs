@@ -20,7 +20,7 @@ const NEAR_THE_END: [usize; 2] = [1024, ALIGNMENT];
 
 /// The fewest tokens whose recomputation is worth a cut to avoid.
 pub(super) fn worth_a_cut(fit: &Fit) -> usize {
-    let share = if fit.streams_experts() { 2 } else { 8 };
+    let share = if fit.streams_experts() { 4 } else { 8 };
     (fit.prompt_rows / share).max(2 * MAX_DECODE_ROWS)
 }
 

@@ -91,7 +91,11 @@ fn the_host_keeps_the_experts_only_if_it_has_room() {
     let paging = |host, cpu_percent| {
         let fit = find(dense + experts / 3, host, cpu_percent).unwrap();
         let paging = fit.placement.paging.unwrap();
-        assert_eq!(paging.cache_bytes, experts / 3);
+        assert_eq!(
+            paging.cache_bytes + fit.scratch,
+            experts / 3 + whole.scratch
+        );
+        assert_eq!(fit.prompt_rows, 4 * whole.prompt_rows);
         paging.source
     };
     let memory = |cpu_percent| ExpertSource::Memory { cpu_percent };
