@@ -39,6 +39,18 @@ fn less_headroom(available: u64) -> u64 {
     available - available / HEADROOM_SHARE
 }
 
+/// A device's buffers may be too small for one layer's experts or for a long chunk, whatever its
+/// memory. Another placement may still do.
+fn if_supported<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Backend(rorqual_ops::Error::Unsupported(cause))) => {
+            tracing::debug!("passing over a placement: {cause}");
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
 impl Search<'_> {
     /// A useful context, if that leaves three quarters of the experts on the device.
     pub fn paging_a_few(mut self) -> Result<Option<Fit>> {
@@ -58,7 +70,8 @@ impl Search<'_> {
             let (ample, cramped): (Vec<_>, _) = contexts.partition(|&it| it >= LEAST_CONTEXT);
             for contexts in [ample, cramped] {
                 let paged = contexts.iter().map(|&context| search.paged(context));
-                let hosted = contexts.iter().map(|&context| search.hosted(context));
+                let needed = contexts.iter().filter(|&&it| !search.is_luxury(it));
+                let hosted = needed.map(|&context| search.hosted(context));
                 if let Some(found) = paged.chain(hosted).find_map(Result::transpose) {
                     return found.map(Some);
                 }
@@ -155,8 +168,9 @@ impl Search<'_> {
             true => (longest, self.least_cache),
             false => (SHORTEST_CHUNK, 0),
         };
-        let fit = self.longest_chunk(context, chunks(longest, shortest), &placement)?;
-        let fit = fit.map(|fit| self.with_grown_chunk(fit));
+        let fit = self.longest_chunk(context, chunks(longest, shortest), &placement);
+        let fit = if_supported(fit)?.flatten();
+        let fit = fit.map(|fit| self.with_grown_chunk(fit)).transpose()?;
         Ok(fit.and_then(|mut fit| {
             let spare = self.budget - fit.total();
             paging.cache_bytes += spare;
@@ -165,19 +179,18 @@ impl Search<'_> {
         }))
     }
 
-    fn with_grown_chunk(&self, fit: Fit) -> Fit {
+    fn with_grown_chunk(&self, fit: Fit) -> Result<Fit> {
         let longest = (CHUNK_GROWTH * self.backend.prompt_rows())
             .min(LONGEST_CHUNK)
             .min(fit.context.next_power_of_two());
-        let longer = chunks(longest, fit.prompt_rows).filter(|&rows| rows > fit.prompt_rows);
-        // A device may refuse a plan that is longer than it asked for.
-        let mut grown =
-            longer.filter_map(|rows| self.attempt(fit.context, rows, &fit.placement).ok()?);
-        let is_cheap = |grown: &Fit| {
-            let cache = self.least_cache + self.budget - grown.total();
-            grown.scratch <= cache / GROWN_SCRATCH_SHARE
-        };
-        grown.find(is_cheap).unwrap_or(fit)
+        for rows in chunks(longest, fit.prompt_rows).filter(|&rows| rows > fit.prompt_rows) {
+            let grown = if_supported(self.attempt(fit.context, rows, &fit.placement))?.flatten();
+            let cache = |grown: &Fit| self.least_cache + self.budget - grown.total();
+            if let Some(grown) = grown.filter(|it| it.scratch <= cache(it) / GROWN_SCRATCH_SHARE) {
+                return Ok(grown);
+            }
+        }
+        Ok(fit)
     }
 
     fn hosted(&self, context: usize) -> Result<Option<Fit>> {
@@ -231,27 +244,22 @@ impl Search<'_> {
         let (spilling, given) = (whole.filling(), self.demand.context);
         let context = given.unwrap_or(self.model.context().min(PAGE_TOKENS));
         let rows = self.backend.prompt_rows().min(SHORTEST_CHUNK);
-        let mut ways = vec![
-            (whole, Placement::default()),
-            (spilling, spilling.least_paging()),
-        ];
+        let measure = |way: Placement| if_supported(spilling.measure(context, rows, &way));
         let (cuts, mut host) = (Cuts::new(&spilling, true), spilling.host_room());
-        if let Some(room) = host {
-            let most_hosted = cuts.at(cuts.last());
-            if host_bytes(&spilling.measure(context, rows, &most_hosted)?) <= room {
-                // It is not the host that is short.
-                host = None;
-                ways.push((spilling, most_hosted));
+        let mut hosted = host.map_or(Ok(None), |_| measure(cuts.at(cuts.last())))?;
+        hosted.take_if(|fit| Some(host_bytes(fit)) > host);
+        // Only a host that is itself short is a cause.
+        host.take_if(|room| *room == 0 || hosted.is_some());
+
+        let (mut search, mut needs) = (whole, whole.measure(context, rows, &Placement::default())?);
+        for fit in measure(spilling.least_paging())?.into_iter().chain(hosted) {
+            if fit.total() < needs.total() {
+                (search, needs) = (spilling, fit);
             }
         }
-        let measure = |(search, way): (Self, _)| Ok((search, search.measure(context, rows, &way)?));
-        let ways = ways.into_iter().map(measure).collect::<Result<Vec<_>>>()?;
-        let least = ways.into_iter().min_by_key(|(_, fit)| fit.total());
-        let (search, needs) = least.expect("there are at least two");
-
         let more = match self.demand.memory {
-            Some(_) => "raise --memory",
-            None => "free some memory or choose another --device",
+            Some(_) => format!("raise --memory to {}M", needs.total().div_ceil(1 << 20)),
+            None => "free some memory or choose another --device".into(),
         };
         let shortest = context.min(PAGE_TOKENS);
         let less = match search.attempt(shortest, rows, &needs.placement)? {
@@ -266,7 +274,7 @@ impl Search<'_> {
             device: self.backend.name(),
             needs: Box::new(needs),
             budget: search.budget,
-            host: host.filter(|&room| room > 0),
+            host,
             remedy: format!("{more}, or {less}"),
         })
     }

@@ -8,7 +8,7 @@ use rorqual_ops::testing;
 use rorqual_tiny::{Gguf, Tiny, listed, safetensors};
 use serde_json::{Value, json};
 
-use crate::fixtures::{Folder, Ran};
+use crate::fixtures::{Folder, Ran, rorqual, vulkan};
 
 const SHARD: &str = "model-00002-of-00003.safetensors";
 
@@ -73,6 +73,14 @@ fn inspect_takes_every_release_at_full_size() {
         assert_eq!(fit["total"], 48u64 << 30, "{report}");
         assert!(fit["context"].as_u64() >= Some(32_768), "{report}");
         assert!(fit["expert_cache"].as_u64() >= Some(12 << 30), "{report}");
+
+        // One layer of these experts is more than some drivers' largest buffer.
+        if name == "v4.1-flash" && vulkan().is_some() {
+            let flags = "--json --device vulkan --memory 24G";
+            let ran = rorqual("inspect", folder.path().to_str().unwrap(), flags, "").succeeded();
+            let ends = ["\"fits\":true", "the host can add only"];
+            assert!(ends.iter().any(|it| ran.out.contains(it)), "{}", ran.out);
+        }
     }
 }
 
