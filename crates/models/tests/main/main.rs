@@ -6,6 +6,7 @@ mod full_size;
 mod loading;
 mod logits;
 mod plans;
+mod selections;
 mod shortcut;
 
 use std::path::Path;
