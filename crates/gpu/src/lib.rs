@@ -6,6 +6,7 @@
 
 #![warn(missing_docs)]
 
+mod access;
 mod backend;
 mod cuda;
 mod device;

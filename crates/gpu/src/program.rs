@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use rorqual_kernels::{Binding, Place};
+use rorqual_kernels::Place;
 use rorqual_ops::scratch::{self, Layout, Lifetime};
 use rorqual_ops::{Phase, Plan};
 
+use crate::access::Access;
 use crate::device::{Address, Allocation, Dispatch, Pipeline};
 use crate::lower::Lowered;
 use crate::resident::Resident;
@@ -121,25 +122,19 @@ impl Program {
         resident: &Resident,
         scratch: Allocation,
     ) -> Vec<Dispatch> {
-        let touches = |binding: &Binding| {
-            let (place, writes) = (binding.place()?, matches!(binding, Binding::Write(_)));
-            Some((self.region(place), place.block, writes))
-        };
         let launches = &self.lowered.launches;
         let touched: Vec<Vec<_>> = launches
             .iter()
-            .map(|launch| launch.buffers.iter().filter_map(touches).collect())
+            .map(|launch| {
+                Access::all(launch)
+                    .map(|it| (it, self.region(it.place)))
+                    .collect()
+            })
             .collect();
         let conflict = |a: usize, b: usize| {
-            let apart = launches[a].writes_apart && launches[b].writes_apart;
-            let clash = |(region, block, writes): &(Region, usize, bool)| {
-                touched[b]
-                    .iter()
-                    .any(|(other, its_block, too)| match (writes, too) {
-                        (false, false) => false,
-                        (true, true) if apart && block == its_block => false,
-                        _ => region.overlaps(other),
-                    })
+            let clash = |(access, region): &(Access, Region)| {
+                let mut others = touched[b].iter();
+                others.any(|(other, theirs)| access.conflicts(*other) && region.overlaps(theirs))
             };
             touched[a].iter().any(clash)
         };

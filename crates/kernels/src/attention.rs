@@ -102,6 +102,10 @@ pub fn attend(
             16,
             16,
         ),
+        // A decode step's cubes are few and short, so more planes should share each.
+        false if partials.is_some() && (attention.width <= 128 || !profile.ptx) => {
+            (query_tiles, 32, 32)
+        }
         false => (query_tiles, 64, 32),
     };
     let slices = (attention.width / slice_width).max(1);

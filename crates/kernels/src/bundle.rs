@@ -60,18 +60,22 @@ impl Launch {
         // Cubes start in order, and a member of few cubes is bound by its latency.
         members.sort_by_key(Self::cube_count);
         let mut variant = DefaultHasher::new();
-        let (mut scalars, mut end) = (Vec::new(), 0);
+        let (mut scalars, mut ranges, mut end) = (Vec::new(), Vec::new(), 0);
         for member in &members {
             (member.variant, member.cubes[0]).hash(&mut variant);
             let count = member.cube_count();
             scalars.extend(&member.scalars);
             scalars.extend([end, count].map(|scalar| scalar as u32));
+            ranges.push([end, count]);
             end += count;
         }
         let names: Vec<_> = members.iter().map(|member| &*member.name).collect();
         let heaviest = members.iter().max_by_key(|member| member.weight_bytes);
         let heaviest = heaviest.expect("a bundle has members");
         heaviest.resident_threads.hash(&mut variant);
+        if heaviest.profile.specialised {
+            ranges.hash(&mut variant);
+        }
         Self {
             name: names.join(" + "),
             variant: variant.finish(),
@@ -87,10 +91,10 @@ impl Launch {
             writes_apart: members.iter().any(|it| it.writes_apart),
             movable: false,
             declare: Box::new(move |builder| {
-                let parts: Vec<_> = (members.iter())
-                    .map(|member| {
+                let parts: Vec<_> = (members.iter().zip(&ranges))
+                    .map(|(member, range)| {
                         let body = (member.declare)(builder);
-                        let range = [(); 2].map(|()| usize::declare(&0, builder));
+                        let range = range.map(|it| usize::declare(&it, builder));
                         (body, range, member.cubes[0])
                     })
                     .collect();

@@ -39,13 +39,19 @@ pub fn plane_largest(value: u32, #[comptime] profile: Profile) -> u32 {
     }
 }
 
-/// Sums each of `count` values, a power of two, over the plane. Lanes split the values between
-/// them as they go, so `values[i]` ends as the sum of value `i * plane + lane % count`.
+/// Sums each of `count` values, a power of two, over a team: every `teams`-th lane of the plane.
+/// Its `lanes` split the values between them as they go, so that `values[i]` of its `lane`th ends
+/// as the sum of value `i * lanes + lane % count`.
 #[cube]
-pub fn sum_each(values: &mut Array<f32>, #[comptime] count: usize, #[comptime] profile: Profile) {
+pub fn sum_each(
+    values: &mut Array<f32>,
+    #[comptime] count: usize,
+    #[comptime] teams: usize,
+    #[comptime] profile: Profile,
+) {
     #[unroll]
-    for step in 0..comptime!(profile.plane.ilog2()) {
-        let distance = comptime!(1u32 << step);
+    for step in 0..comptime!((profile.plane / teams).ilog2()) {
+        let distance = comptime!((teams as u32) << step);
         let left = comptime!((count >> step).max(1));
         let upper = UNIT_POS_X & distance != 0;
         #[unroll]

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use cubecl::ir::ExpandValue;
+use cubecl::ir::{ContextExt, ExpandValue};
 use cubecl::prelude::*;
 
 use crate::Profile;
@@ -127,6 +127,9 @@ impl Launch {
         K::bind(&arguments, &mut bound);
         let identity = (env!("KERNEL_SOURCES"), std::any::type_name::<K>());
         (identity, profile, threads).hash(&mut bound.variant);
+        if profile.specialised {
+            bound.integers.hash(&mut bound.variant);
+        }
         Self {
             name: name.into(),
             variant: bound.variant.finish(),
@@ -149,6 +152,7 @@ impl Launch {
     }
 
     pub(crate) fn trace(&self, builder: &mut KernelBuilder) {
+        builder.scope.ctx_mut().set_aux_ty(self.profile);
         let body = (self.declare)(builder);
         body(&builder.scope, &own_cube::expand(&builder.scope));
     }
@@ -183,6 +187,8 @@ pub struct Arguments {
     pub(crate) variant: DefaultHasher,
     buffers: Vec<Binding>,
     scalars: Vec<u32>,
+    /// Those of the scalars that are not floats.
+    integers: Vec<usize>,
 }
 
 /// A parameter type. `bind` and `declare` visit its parts in the same order.
@@ -217,11 +223,16 @@ impl Bind for usize {
 
     fn bind(host: &usize, arguments: &mut Arguments) {
         arguments.scalars.push(*host as u32);
+        arguments.integers.push(*host);
     }
 
-    fn declare(_: &usize, builder: &mut KernelBuilder) -> Self::ExpandType {
+    fn declare(host: &usize, builder: &mut KernelBuilder) -> Self::ExpandType {
         let word = <u32 as LaunchArg>::expand(&(), builder);
-        usize::__expand_cast_from(&builder.scope, word)
+        let specialised = builder.scope.ctx().aux_ty::<Profile>().specialised;
+        match specialised {
+            true => (*host).into_expand(&builder.scope),
+            false => usize::__expand_cast_from(&builder.scope, word),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Matrix products for decoding, where the time goes to reading weights.
 //!
-//! A plane owns a few rows of a matrix, and each lane every `plane`-th piece of them. That fixes
-//! the order of each sum, whatever else is tuned or batched.
+//! A team, which is a plane or every other lane of one, owns a few rows of a matrix, and its lanes
+//! take their pieces in turn. That fixes the order of each sum, whatever else is tuned or batched.
 
 mod dots;
 mod mma;
@@ -18,6 +18,7 @@ use crate::matmul::Batches;
 use crate::numbers::{shared_quad, swiglu};
 use crate::packing::GROUP;
 use crate::prelude::*;
+use crate::profile::MULTIPROCESSORS;
 use crate::route::{Chooser, Mixture, MixtureArg, Router};
 use crate::weights::{PackedMatrix, Weights};
 
@@ -136,7 +137,15 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Option<Routing>) -> Lau
         (Some(_), Some(_)) => (1, step.room),
     };
     let terms = weights.map_or(1 + usize::from(up.is_some()), |_| slots);
-    let tiling = tiling::choose(profile, &product, [tokens, token_cubes], terms, slots);
+    let early = profile.overlap && routing.is_none() && step.room == 1;
+    let tiling = tiling::choose(
+        profile,
+        &product,
+        [tokens, token_cubes],
+        terms,
+        slots,
+        early,
+    );
 
     let in_bytes = [Some(matrix), up].map(|m| m.map(|m| takes_bytes(m.format, profile)));
     let bytes = input.bytes.filter(|_| in_bytes.contains(&Some(true)));
@@ -175,7 +184,10 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Option<Routing>) -> Lau
     };
     let cubes = [token_cubes, matrix.rows.div_ceil(tiling.outputs)];
     let threads = tiling.planes * profile.plane;
+    let threads_each = (cubes[0] * cubes[1]).div_ceil(MULTIPROCESSORS) * threads;
     let resident_threads = match matrix.rows {
+        // There is no use in room for more cubes than there are.
+        _ if slots > 1 && up.is_some() && bytes.is_some() && threads_each <= 512 => 512,
         // These are bound by arithmetic, which more planes hide better than more registers.
         _ if slots > 1 && bytes.is_some() => 768,
         ..1024 => 256,
@@ -216,12 +228,13 @@ impl MatVec {
             is_up = term == 1;
             if is_up {
                 dot_rows(
-                    &self.up, expert, first, input, starts, codebook, totals, tiling,
+                    &self.step, &self.up, expert, first, input, starts, codebook, totals, tiling,
                 );
             }
         }
         if !is_up {
             dot_rows(
+                &self.step,
                 &self.matrix,
                 expert,
                 first,
@@ -254,14 +267,17 @@ fn multiply(k: &mut MatVec, cube: &Cube) {
     // Rows of the output for each token, and for each row of the input.
     let spread = comptime!(if summed { 1 } else { slots });
     let fanned = comptime!(if gated { slots } else { 1 });
-    let runs = tiling.outputs / tiling.rows;
+    let (teams, lanes) = (tiling.teams, plane / tiling.teams);
+    let runs = tiling.outputs / (teams * tiling.rows);
     let first_output = cube.y * tiling.outputs;
 
     let codebook = Codebook::load(&k.matrix, &k.up);
     let mut start = cube.x * tiling.tokens;
     let mut end = min(start + tiling.tokens, k.step.rows() * spread);
     let mut expert = 0usize;
-    k.step.await_inputs();
+    if !tiling.early {
+        k.step.await_inputs();
+    }
     if comptime!(k.batches.bound()) {
         let batch = k.batches[cube.x];
         expert = batch.extract(0usize) as usize;
@@ -269,6 +285,9 @@ fn multiply(k: &mut MatVec, cube: &Cube) {
         end = start + batch.extract(2usize) as usize;
     }
     if start >= end {
+        if tiling.early {
+            k.step.await_inputs();
+        }
         terminate!();
     }
     let (token, slot) = (start / spread, start % spread);
@@ -283,7 +302,10 @@ fn multiply(k: &mut MatVec, cube: &Cube) {
         Shared::<[f32]>::new_aligned_slice(tiling.terms * tiling.tokens * tiling.outputs, 16usize);
     let group_start = first_output / k.group_rows * k.group_stride;
     for task in range_stepped(thread() / plane, tiling.terms * runs, tiling.planes) {
-        let (term, run) = (task / runs, task % runs * tiling.rows);
+        let (term, run) = (
+            task / runs,
+            (task % runs * teams + thread() % teams) * tiling.rows,
+        );
         let mut inputs = Sequence::<usize>::new();
         if summed {
             expert = min(k.experts.word(token, term) as usize, k.last_expert);
@@ -311,10 +333,10 @@ fn multiply(k: &mut MatVec, cube: &Cube) {
             k.dot(term, expert, first, &inputs, &codebook, &mut totals);
         }
         let count = tiling.tokens * tiling.rows;
-        sum_each(&mut totals, count, comptime!(k.step.profile));
+        sum_each(&mut totals, count, teams, comptime!(k.step.profile));
         #[unroll]
-        for i in 0..count.div_ceil(plane) {
-            let index = i * plane + thread() % plane;
+        for i in 0..count.div_ceil(lanes) {
+            let index = i * lanes + thread() / teams % lanes;
             if index < count {
                 sums[(term * tiling.tokens + index / tiling.rows) * tiling.outputs
                     + run

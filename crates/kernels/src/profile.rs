@@ -30,7 +30,16 @@ pub struct Profile {
     pub as_stored: bool,
     /// The most buffers in a dispatch that serves several launches, or 0 for none.
     pub bundle_buffers: usize,
+    /// Whether, with bundles, one cube weighs a row's streams without waiting for the mixer. That
+    /// spares two dispatches a layer, and on an H200 takes longer than they do.
+    pub collapses_first: bool,
+    /// Whether the kernels of a step of one row are compiled for their own integer arguments.
+    /// Vulkan's would otherwise start by waiting for those to come from memory.
+    pub specialised: bool,
 }
+
+/// Of a large card. If a kernel has a few more cubes than they hold, those run on an idle card.
+pub(crate) const MULTIPROCESSORS: usize = 132;
 
 impl Profile {
     pub const APPLE: Self = Self {
@@ -43,6 +52,8 @@ impl Profile {
         overlap: false,
         as_stored: true,
         bundle_buffers: 30,
+        collapses_first: true,
+        specialised: false,
     };
 
     /// For a CUDA device of the given compute capability, such as 90.
@@ -60,6 +71,8 @@ impl Profile {
             overlap: capability >= 90,
             as_stored: false,
             bundle_buffers: 0,
+            collapses_first: false,
+            specialised: false,
         }
     }
 

@@ -244,5 +244,11 @@ pub fn await_copies() {
 #[cube]
 pub fn await_producers() {
     gpu_asm!("griddepcontrol.wait;");
+    admit_dependents();
+}
+
+/// Lets the kernels that depend on this one start. They still wait for it to end.
+#[cube]
+pub fn admit_dependents() {
     gpu_asm!("griddepcontrol.launch_dependents;");
 }

@@ -202,6 +202,7 @@ pub fn norm(
 
 #[cube]
 fn add_and_norm(k: &mut Norm, cube: &Cube) {
+    k.step.admit_dependents();
     let row = cube.x;
     let (rows, weights) = (k.step.rows(), k.normed.weights());
     k.step.await_inputs();

@@ -71,7 +71,10 @@ impl StepArg {
             // Flags are only ever raised, so kernels that write them need no order.
             outcome: Binding::Read(upload),
             room: capacity,
-            profile,
+            profile: Profile {
+                specialised: profile.specialised && capacity == 1,
+                ..profile
+            },
         }
     }
 
@@ -93,9 +96,23 @@ impl Step {
         }
     }
 
+    /// A brief kernel of few cubes calls this first, so that the product after it can load its
+    /// weights meanwhile. With more rows, that product's cubes would be in the way.
+    pub fn admit_dependents(&self) {
+        if comptime!(self.profile.overlap) {
+            if self.room == 1 {
+                ptx::admit_dependents();
+            }
+        }
+    }
+
     /// Rows that this operation works on.
     pub fn rows(&self) -> usize {
-        min(self.words[0] as usize, self.room)
+        if comptime!(self.profile.specialised) {
+            1usize.runtime()
+        } else {
+            min(self.words[0] as usize, self.room)
+        }
     }
 
     fn field(&self, row: usize, #[comptime] field: usize) -> usize {

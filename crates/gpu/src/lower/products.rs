@@ -14,7 +14,8 @@ use rorqual_ops::{
 
 use super::{Forms, Lowering};
 
-/// Up to this many rows, it is quicker for every cube to route its token than to wait for it.
+/// Up to this many rows, every cube routes its token for itself. That spares a dispatch, which on
+/// an H200 is worth a percent or two at most.
 const SELF_ROUTED_ROWS: usize = 2;
 
 /// From this many rows on, a decode step's tokens are sorted by expert, and taken in twos.
@@ -117,15 +118,15 @@ impl Lowering<'_> {
     }
 
     fn router(&self, op: &Route) -> Result<Router> {
-        let (bias, groups, table) = match &op.choice {
-            Choice::Best { bias } => (bias.as_ref(), None, None),
-            Choice::InGroups { bias, groups, kept } => (Some(bias), Some((*groups, *kept)), None),
-            Choice::ByToken { table } => (None, None, Some(table)),
+        let (groups, table) = match &op.choice {
+            Choice::Best { .. } => (None, None),
+            Choice::InGroups { groups, kept, .. } => (Some((*groups, *kept)), None),
+            Choice::ByToken { table } => (None, Some(table)),
         };
         Ok(Router {
             logits: self.view(op.logits),
             scoring: Some(op.scoring),
-            bias: self.optional_constant(bias)?,
+            bias: self.optional_constant(op.choice.bias())?,
             groups,
             table: self.optional_constant(table)?,
             scale: op.scale,

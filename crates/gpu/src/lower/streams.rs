@@ -44,7 +44,7 @@ impl Lowering<'_> {
             output: self.view(op.output),
         };
         let collapse_first = match op.weighting {
-            Weighting::Own => self.profile.bundles(),
+            Weighting::Own => self.profile.bundles() && self.profile.collapses_first,
             _ => self.plan.shape.phase == Phase::Decode,
         };
         let launches = hyper::hyper_connect(self.step(op.output), connection, collapse_first);

@@ -278,6 +278,7 @@ impl Facts {
             );
             let (memory_types, memory, free_bytes) =
                 memory_of(raw, physical, offers(&offered, ext::memory_budget::NAME));
+            let over_metal = v12.driver_id == vk::DriverId::MOLTENVK;
             Ok(Self {
                 physical,
                 kind: properties.device_type,
@@ -295,7 +296,7 @@ impl Facts {
                 integrated: properties.device_type == vk::PhysicalDeviceType::INTEGRATED_GPU,
                 tick_nanoseconds: limits.timestamp_period,
                 pins_plane,
-                over_metal: v12.driver_id == vk::DriverId::MOLTENVK,
+                over_metal,
                 recent,
                 driver: format!(
                     "{} {} ({:#x})",
@@ -318,6 +319,8 @@ impl Facts {
                     as_stored: false,
                     // Each takes an address, as does the info block. Metal, under MoltenVK, has 31.
                     bundle_buffers: (limits.max_push_constants_size as usize / 8 - 1).min(30),
+                    collapses_first: over_metal,
+                    specialised: !over_metal,
                 },
                 name,
             })

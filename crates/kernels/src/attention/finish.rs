@@ -115,6 +115,7 @@ pub(super) fn join(
 
 #[cube]
 fn join_splits(k: &mut Join) {
+    k.step.admit_dependents();
     let (quads, keys, splits) = comptime!((k.finish.width / 4, k.keys, k.splits));
     let (head, row) = (CUBE_POS_X as usize, CUBE_POS_Y as usize);
     let rows = k.step.rows();

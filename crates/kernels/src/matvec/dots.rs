@@ -23,6 +23,7 @@ arguments! {
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub fn dot_rows(
+    step: &Step,
     matrix: &Weights,
     expert: usize,
     first: usize,
@@ -32,10 +33,11 @@ pub fn dot_rows(
     totals: &mut Array<f32>,
     #[comptime] tiling: Tiling,
 ) {
-    let plane = comptime!(matrix.profile.plane);
+    let lanes = comptime!(matrix.profile.plane / tiling.teams);
+    let lane = thread() / tiling.teams % lanes;
     let parts = comptime!(Packing::of(matrix.format).parts);
     let count = comptime!(matrix.columns / (GROUP * parts));
-    let stride = tiling.batch * plane;
+    let stride = tiling.batch * lanes;
     let ragged = count % stride != 0;
     let mut rows = Sequence::<Row>::new();
     #[unroll]
@@ -46,7 +48,7 @@ pub fn dot_rows(
         let mut batches = Sequence::<Sequence<Piece>>::new();
         #[unroll]
         for b in 0..tiling.batch {
-            let index = round * stride + b * plane + thread() % plane;
+            let index = round * stride + b * lanes + lane;
             let index = if ragged { min(index, count - 1) } else { index };
             let mut pieces = Sequence::<Piece>::new();
             #[unroll]
@@ -55,9 +57,12 @@ pub fn dot_rows(
             }
             batches.push(pieces);
         }
+        if tiling.early {
+            step.await_inputs();
+        }
         #[unroll]
         for b in 0..tiling.batch {
-            let index = round * stride + b * plane + thread() % plane;
+            let index = round * stride + b * lanes + lane;
             if !ragged || index < count {
                 #[unroll]
                 for part in 0..parts {

@@ -14,6 +14,7 @@ use crate::matmul::left_operands;
 use crate::numbers::{shared_quad, swiglu};
 use crate::packing::{GROUP, Packing};
 use crate::prelude::*;
+use crate::profile::MULTIPROCESSORS;
 use crate::weights::{Piece, Weights};
 use crate::{MatrixUnit, ptx};
 
@@ -27,9 +28,20 @@ const MOST_PLANES: usize = 16;
 /// With more rounds than this for a plane, the last cubes run on a card that is mostly idle.
 const MOST_ROUNDS: usize = 4;
 
-/// How many planes share `rounds` equally, for each of `tiles` runs of 16 rows.
-fn splits(rounds: usize, tiles: usize, most: usize) -> usize {
-    let wanted = (BUSY_PLANES / tiles).max(rounds.div_ceil(MOST_ROUNDS));
+/// Planes that a multiprocessor has registers for. A gated product is squeezed, as it takes two
+/// planes for each split.
+fn resident_planes(terms: usize) -> usize {
+    if terms == 2 { 20 } else { 16 }
+}
+
+/// How many planes share `rounds` equally, for each of `tiles` runs of 16 rows and each term.
+fn splits(rounds: usize, tiles: usize, terms: usize) -> usize {
+    let wanted = (BUSY_PLANES / (terms * tiles)).max(rounds.div_ceil(MOST_ROUNDS));
+    let most = match tiles.div_ceil(MULTIPROCESSORS) {
+        // So few cubes should all run at once.
+        cubes @ ..=4 => (resident_planes(terms) / cubes).min(MOST_PLANES) / terms,
+        _ => MOST_PLANES / terms,
+    };
     let rounds_each = rounds.div_ceil(wanted.min(most));
     rounds.div_ceil(rounds_each)
 }
@@ -74,14 +86,14 @@ pub fn launch(step: StepArg, product: Product) -> Launch {
     let Product { input, matrix, .. } = product;
     let (profile, up) = (step.profile, product.up.map(|(up, _)| up));
     let terms = 1 + usize::from(up.is_some());
-    let tiles = terms * matrix.rows.div_ceil(16);
+    let tiles = matrix.rows.div_ceil(16);
     let tokens = step.room.next_power_of_two().clamp(8, 32);
     // Many tokens weigh as much as the matrix, so more rows should share each load of them.
-    let tall = product.output.bytes.is_some() || (tokens > 8 && tiles >= 256);
+    let tall = product.output.bytes.is_some() || (tokens > 8 && terms * tiles >= 256);
     let tiling = Tiling {
         tokens,
         outputs: if tall { 32 } else { 16 },
-        splits: splits(matrix.columns / DEPTH, tiles, MOST_PLANES / terms),
+        splits: splits(matrix.columns / DEPTH, tiles, terms),
         terms,
     };
     let arguments = SkinnyArg {
@@ -104,7 +116,11 @@ pub fn launch(step: StepArg, product: Product) -> Launch {
     ];
     let name = product.name("mat-vec");
     Launch::new::<Skinny>(name, profile, threads, cubes, arguments, multiply::expand)
-        .with_resident_threads(if tall { 256 } else { 512 })
+        .with_resident_threads(if tall {
+            256
+        } else {
+            32 * resident_planes(terms)
+        })
         .reading_weights(product.bytes())
 }
 

@@ -88,6 +88,7 @@ pub fn route(step: StepArg, router: Router) -> Launch {
 
 #[cube]
 fn run(k: &mut Route, cube: &Cube) {
+    k.step.admit_dependents();
     let rows = k.step.rows();
     k.step.await_inputs();
     if cube.x < rows {
