@@ -44,7 +44,8 @@ def rorqual(args: argparse.Namespace, *sizes: object) -> Speeds:
 
 def llama_command(args: argparse.Namespace, program: str, *flags: object) -> list[str]:
     # Its default batch is slower on a GPU, and with no layers there it would still use one.
-    on_gpu = ["-ngl", 99, "-b", 4096, "-ub", 2048]
+    # Each batch copies the CPU's experts to the card, so with those the longest is best.
+    on_gpu = ["-ngl", 99, "-b", 4096, "-ub", 4096 if args.n_cpu_moe else 2048]
     place = ["-ngl", 0, "-dev", "none"] if args.device == "cpu" else on_gpu
     limits = timing.optional("-t", args.threads) + timing.optional("-ncmoe", args.n_cpu_moe)
     return timing.words(

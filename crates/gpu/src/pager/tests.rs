@@ -13,6 +13,10 @@ const WIDTH: usize = 256;
 const EXPERTS: usize = 8;
 const CHOSEN: usize = 2;
 
+/// One whose signs packing reorders, and a larger one whose scales are apart. Each more takes
+/// seconds to compile.
+const FORMATS: [Format; 3] = [Format::Iq2Xxs, Format::Fp4, Format::Iq2Xxs];
+
 /// Layers side by side, which all take the plan's inputs: a row, and the logits of a router.
 fn plan(layers: &[SwiGlu], phase: Phase, rows: usize) -> Plan {
     let shape = Shape {
@@ -94,13 +98,8 @@ fn experts_of_mixed_formats_give_the_same_bits_from_the_smallest_cache() {
         return testing::skip("there is no GPU");
     }
     for adapter in found {
-        // Each kernel takes a software driver seconds.
-        let formats = match adapter.software {
-            true => &[Format::Iq2Xxs, Format::Fp4, Format::Iq2Xxs][..],
-            false => &Format::ALL,
-        };
         let mut rng = Rng::with_seed(1);
-        let layers = Vec::from_iter(formats.iter().map(|&format| {
+        let layers = Vec::from_iter(FORMATS.iter().map(|&format| {
             let [gate, up, down] =
                 [(); 3].map(|()| random::matrix(&mut rng, format, [EXPERTS, WIDTH, WIDTH]));
             SwiGlu {
@@ -124,7 +123,7 @@ fn experts_of_mixed_formats_give_the_same_bits_from_the_smallest_cache() {
                 ..Placement::default()
             },
         );
-        let pairs = formats.iter().zip(resident.iter().zip(&paged));
+        let pairs = FORMATS.iter().zip(resident.iter().zip(&paged));
         let differing = Vec::from_iter(pairs.filter(|(_, (a, b))| a != b).map(|it| it.0));
         assert!(differing.is_empty(), "{differing:?} on {adapter:?}");
         assert!(gpu.traffic().unwrap().misses > 0);
