@@ -171,17 +171,25 @@ impl Picker {
         }
     }
 
-    /// Adds the row that picks the token at `position`, and one after each draft that could be
-    /// picked. Returns how many drafts that is. An error adds nothing.
-    pub fn add_rows(&mut self, position: usize, drafts: &[u32], to: &mut Draws) -> Result<usize> {
-        let kept = match &mut self.grammar {
+    pub fn has_grammar(&self) -> bool {
+        self.grammar.is_some()
+    }
+
+    /// Finds any masks for the next rows, and returns how many of the drafts could be picked.
+    pub fn look_ahead(&mut self, drafts: &[u32]) -> Result<usize> {
+        match &mut self.grammar {
             // The last step may have failed, and so accepted nothing.
             Some(grammar) => (grammar.return_to(0))
                 .and_then(|()| grammar.look_ahead(drafts))
-                .map_err(Error::Constraint)?,
-            None => drafts.len(),
-        };
-        for row in 0..=kept {
+                .map_err(Error::Constraint),
+            None => Ok(drafts.len()),
+        }
+    }
+
+    /// Adds the row that picks the token at `position`, and one after each of the drafts that
+    /// [`Self::look_ahead`] has kept.
+    pub fn add_rows(&self, position: usize, drafts: &[u32], to: &mut Draws) {
+        for row in 0..=drafts.len() {
             to.add_row(&self.rule(position + row));
             if let Some(grammar) = &self.grammar
                 && let (true, mask) = &grammar.masks[row]
@@ -195,7 +203,6 @@ impl Picker {
         if self.odds.is_some() {
             to.report();
         }
-        Ok(kept)
     }
 
     /// Moves past the drafts that were right, and the pick after them.

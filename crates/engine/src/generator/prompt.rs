@@ -65,7 +65,8 @@ impl Generator {
             engine.ready(engine.bucket(kind, end - position, end))?;
             prepare_rounds(engine, job, self.settings.draft)?;
             engine.draws.clear();
-            job.picker.add_rows(end, &[], &mut engine.draws)?;
+            job.picker.look_ahead(&[])?;
+            job.picker.add_rows(end, &[], &mut engine.draws);
         }
         let batch = [(running.sequence, &job.tokens[position..end])];
         let step = Step {

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use rayon::prelude::*;
 use rorqual_ops::MAX_DECODE_ROWS;
 
 use super::Generator;
+use crate::picker::Picker;
 use crate::plans::Kind;
 use crate::step::Step;
 use crate::{Finish, Guess, Result, Rows};
@@ -102,19 +104,47 @@ impl Generator {
         indices.into_iter().map(member).collect()
     }
 
+    /// For each member, how many of its drafts its grammar allows.
+    fn look_ahead(&mut self, members: &[Member]) -> Vec<Result<usize>> {
+        let mut pickers =
+            Vec::from_iter(self.running.iter_mut().map(|it| Some(&mut it.job.picker)));
+        let own = |member: &Member| pickers[member.index].take().filter(|_| !member.replays);
+        let pickers = Vec::from_iter(members.iter().map(own));
+        let look = |(picker, member): (Option<&mut Picker>, &Member)| {
+            let drafts = &member.rows[1..];
+            picker.map_or(Ok(drafts.len()), |picker| picker.look_ahead(drafts))
+        };
+        // The device waits for the masks, but one is not worth waking threads for.
+        match pickers
+            .iter()
+            .flatten()
+            .filter(|it| it.has_grammar())
+            .count()
+        {
+            0 | 1 => pickers.into_iter().zip(members).map(look).collect(),
+            _ => pickers.into_par_iter().zip(members).map(look).collect(),
+        }
+    }
+
     /// Says how each row is picked. Drafts that a grammar forbids are dropped.
     fn add_draws(&mut self, members: &mut Vec<Member>, ends: &mut Ends) {
+        let mut allowed = self.look_ahead(members).into_iter();
         let draws = &mut self.engine.draws;
         draws.clear();
         members.retain_mut(|member| {
-            let job = &mut self.running[member.index].job;
-            if member.replays {
-                (member.rows.iter()).for_each(|_| draws.add_row(&job.picker.rule(0)));
-                return true;
+            match allowed.next().expect("there is one for each") {
+                Ok(drafts) => member.rows.truncate(1 + drafts),
+                Err(error) => {
+                    ends.push((member.index, Err(error)));
+                    return false;
+                }
             }
-            let kept = (job.picker).add_rows(job.tokens.len(), &member.rows[1..], draws);
-            let kept = kept.map(|drafts| member.rows.truncate(1 + drafts));
-            (kept.map_err(|error| ends.push((member.index, Err(error))))).is_ok()
+            let job = &self.running[member.index].job;
+            match member.replays {
+                true => (member.rows.iter()).for_each(|_| draws.add_row(&job.picker.rule(0))),
+                false => (job.picker).add_rows(job.tokens.len(), &member.rows[1..], draws),
+            }
+            true
         });
     }
 
