@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rorqual_ops::{
     Backend, Buffer, Cache, CacheRun, Capacity, Error, ExpertShare, KernelTime, Op, Outcome, Plan,
-    Prepared, Result, Step, Traffic,
+    Prepared, Result, Step, Stored, Traffic,
 };
 
 use crate::cache::Caches;
@@ -200,7 +200,7 @@ impl Backend for Cpu {
             return Ok(());
         }
         let stored = plan.matrices().into_iter().flat_map(|matrix| &matrix.stack);
-        let parts = stored.flat_map(|stored| [&stored.values, &stored.scales]);
+        let parts = stored.flat_map(Stored::arrays);
         let batches: Vec<&[u8]> = parts.flat_map(|bytes| bytes.chunks(LOAD_BYTES)).collect();
         self.pool.run(batches.len(), &|tasks, _| {
             for batch in &batches[tasks] {

@@ -3,7 +3,7 @@
 //! Every target takes the buffers in order and then an info block, which holds the scalars and
 //! has room for buffer lengths that no kernel reads.
 
-mod spirv;
+pub mod spirv;
 
 use cubecl::ir::{self, features::MmaConfig};
 use cubecl::prelude::*;

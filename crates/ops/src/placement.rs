@@ -63,6 +63,25 @@ impl AddAssign for Traffic {
     }
 }
 
+impl Traffic {
+    /// What has been added since `earlier`.
+    #[must_use]
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            hits: self.hits - earlier.hits,
+            foreseen: self.foreseen - earlier.foreseen,
+            misses: self.misses - earlier.misses,
+            on_cpu: self.on_cpu - earlier.on_cpu,
+            bytes_read: self.bytes_read - earlier.bytes_read,
+        }
+    }
+
+    /// The experts that had to be in the cache, however they came there.
+    pub fn needed(self) -> u64 {
+        self.hits + self.foreseen + self.misses
+    }
+}
+
 impl Placement {
     fn paging_of(&self, op: &Experts) -> Option<Paging> {
         match self.hosted.contains(&identity(&op.networks.gate)) {

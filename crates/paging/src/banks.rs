@@ -4,6 +4,7 @@
 //! each array of each of an expert's three matrices, since a kernel binds one buffer for each.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rorqual_ops::{Bytes, Error, Matrix, Plan, Result, SwiGlu, identity};
@@ -211,8 +212,7 @@ impl Banks {
 
     /// The size of each block, which is 0 for an array that no expert of its bank has.
     pub fn blocks(&self) -> impl Iterator<Item = usize> {
-        let blocks = |bank: &Bank| bank.strides.map(|stride| stride * (bank.slots + 1));
-        self.banks.iter().flat_map(blocks)
+        self.spares().map(|spare| spare.end)
     }
 
     /// The part of all experts that the slots hold.
@@ -225,6 +225,15 @@ impl Banks {
     /// A slot that a layer's kernels can reach and that no expert gets.
     pub fn spare_slot(&self, layer: usize) -> usize {
         self.banks[self.bank_of[layer]].slots
+    }
+
+    /// For each of [`Self::blocks`], the bytes of that slot.
+    pub fn spares(&self) -> impl Iterator<Item = Range<usize>> {
+        let spares = |bank: &Bank| {
+            bank.strides
+                .map(|it| it * bank.slots..it * (bank.slots + 1))
+        };
+        self.banks.iter().flat_map(spares)
     }
 
     /// The arrays of an expert that are not empty, as they would lie in a slot.

@@ -72,7 +72,7 @@ impl Loader {
     }
 
     /// Where a part of an expert lies.
-    pub fn address(&self, part: &Part) -> *mut u8 {
+    fn address(&self, part: &Part) -> *mut u8 {
         self.blocks[part.block].as_ptr().wrapping_add(part.offset)
     }
 

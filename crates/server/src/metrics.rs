@@ -128,7 +128,7 @@ impl Metrics {
             ] {
                 registry.register(format!("expert_{name}"), help, ConstCounter::new(value));
             }
-            let needed = (traffic.hits + traffic.foreseen + traffic.misses).max(1);
+            let needed = traffic.needed().max(1);
             let rate = ConstGauge::new(traffic.hits as f64 / needed as f64);
             registry.register("expert_hit_rate", "Hits among experts needed so far", rate);
         }

@@ -93,19 +93,11 @@ impl Resident {
         let Some(banks) = self.inventory.banks() else {
             return Ok(());
         };
-        let mut spares = vec![(0, 0); banks.blocks().count()];
-        for layer in 0..banks.layers().len() {
-            let slot = banks.spare_slot(layer);
-            for part in banks.parts(layer, 0, slot) {
-                let stride = banks.blocks().nth(part.block).unwrap_or(0) / (slot + 1);
-                spares[part.block] = (slot * stride, stride);
-            }
-        }
-        let zeros = vec![0; spares.iter().fold(0, |most, spare| spare.1.max(most))];
-        let blocks = self.slot_blocks().into_iter().zip(spares);
+        let zeros = vec![0; banks.spares().fold(0, |most, spare| spare.len().max(most))];
+        let blocks = self.slot_blocks().into_iter().zip(banks.spares());
         let blocks = blocks.filter_map(|(block, spare)| Some((block?, spare)));
-        let parcels = blocks.flat_map(|(block, (start, bytes))| {
-            Parcel::copying(&zeros[..bytes], block.advanced(start))
+        let parcels = blocks.flat_map(|(block, spare)| {
+            Parcel::copying(&zeros[..spare.len()], block.advanced(spare.start))
         });
         transfer::send(device, parcels, &|_| {})
     }

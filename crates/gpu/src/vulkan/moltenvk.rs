@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-const HEADER_WORDS: usize = 5;
+use rorqual_kernels::compile::spirv::{HEADER_WORDS, instructions};
+
 const BOUND: usize = 3;
 
 const ENTRY_POINT: u32 = 15;
@@ -24,18 +25,6 @@ const BUILT_IN: u32 = 11;
 /// SignedZeroInfNanPreserve, as a capability and as an execution mode.
 const PRESERVE_CAPABILITY: u32 = 4466;
 const PRESERVE_MODE: u32 = 4461;
-
-/// Each opcode, with its operands.
-fn instructions(module: &[u32]) -> impl Iterator<Item = (u32, &[u32])> {
-    let mut rest = &module[HEADER_WORDS..];
-    std::iter::from_fn(move || {
-        let first = *rest.first()?;
-        Some((
-            first & 0xffff,
-            &rest.split_off(..(first >> 16) as usize)?[1..],
-        ))
-    })
-}
 
 /// Makes two changes.
 ///

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-const HEADER_WORDS: usize = 5;
+pub const HEADER_WORDS: usize = 5;
 
 // Opcodes.
 const TYPE_INT: u32 = 21;
@@ -28,7 +28,7 @@ const MAKE_VISIBLE: u32 = 0x10;
 const NON_PRIVATE: u32 = 0x20;
 
 /// Each instruction's opcode and operands.
-fn instructions(module: &[u32]) -> impl Iterator<Item = (u32, &[u32])> {
+pub fn instructions(module: &[u32]) -> impl Iterator<Item = (u32, &[u32])> {
     let mut rest = &module[HEADER_WORDS..];
     std::iter::from_fn(move || {
         let (first, whole) = (*rest.first()?, rest);
@@ -50,7 +50,7 @@ fn rewrite(module: &[u32], mut edit: impl FnMut(u32, &mut Vec<u32>) -> bool) -> 
     mended
 }
 
-pub fn mend(module: &[u32]) -> Vec<u32> {
+pub(super) fn mend(module: &[u32]) -> Vec<u32> {
     share_accesses(&unwrap_variables(module))
 }
 

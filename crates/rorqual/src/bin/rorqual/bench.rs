@@ -222,14 +222,7 @@ impl Bench {
         }
         let speed = tokens.len() as f64 / start.elapsed().as_secs_f64();
         let after = self.engine.traffic().unwrap_or_default();
-        let traffic = Traffic {
-            hits: after.hits - before.hits,
-            foreseen: after.foreseen - before.foreseen,
-            misses: after.misses - before.misses,
-            on_cpu: after.on_cpu - before.on_cpu,
-            bytes_read: after.bytes_read - before.bytes_read,
-        };
-        Ok((speed, traffic))
+        Ok((speed, after.since(before)))
     }
 
     /// The kernels of a whole prompt, or of the first decode step.

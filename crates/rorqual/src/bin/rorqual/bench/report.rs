@@ -77,7 +77,7 @@ impl Record {
     pub fn add_traffic(&mut self, repeats: &[Traffic], cpu_percent: u8) {
         let mut sum = Traffic::default();
         repeats.iter().for_each(|&traffic| sum += traffic);
-        let needed = (sum.hits + sum.foreseen + sum.misses).max(1) as f64;
+        let needed = sum.needed().max(1) as f64;
         let bytes_read = sum.bytes_read / repeats.len() as u64;
         self.paging = Some(PagingRecord {
             hit_rate: sum.hits as f64 / needed,
