@@ -2,12 +2,16 @@
 //!
 //! A decode step hands over a thousand times, so a worker spins between jobs. It soon parks, so
 //! an idle engine costs nothing. A job never waits for a worker that has taken none of its tasks.
+//!
+//! Each thread starts with a stretch of neighbouring tasks and works through it in order, so what
+//! it prefetches past the end of one task is what it needs next. Then it takes from the far ends
+//! of the others' stretches.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -20,50 +24,82 @@ const LINGER: Duration = Duration::from_millis(5);
 /// Runs some tasks on the thread with the given number.
 type Work<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
-struct Job<'a> {
-    tasks: usize,
-    work: &'a Work<'a>,
+/// Tasks that no thread has claimed: the first in the low half, and the end in the high.
+#[derive(Default)]
+#[repr(align(128))]
+struct Stretch(AtomicU64);
+
+impl Stretch {
+    fn encode(tasks: Range<usize>) -> u64 {
+        (tasks.end as u64) << 32 | tasks.start as u64
+    }
+
+    fn decode(both: u64) -> Range<usize> {
+        both as u32 as usize..(both >> 32) as usize
+    }
+
+    fn is_empty(&self) -> bool {
+        Self::decode(self.0.load(SeqCst)).is_empty()
+    }
+
+    /// Half of what is left: few claims are made, and the last are small, so that threads finish
+    /// together.
+    fn claim(&self, from_front: bool) -> Option<Range<usize>> {
+        let split = |both| {
+            let Range { start, end } = Self::decode(both);
+            let count = (end - start).div_ceil(2);
+            (count > 0).then(|| match from_front {
+                true => (start..start + count, start + count..end),
+                false => (end - count..end, start..end - count),
+            })
+        };
+        let take = |both| split(both).map(|(_, left)| Self::encode(left));
+        let before = self.0.fetch_update(Acquire, Relaxed, take).ok()?;
+        split(before).map(|(claimed, _)| claimed)
+    }
 }
 
 #[derive(Default)]
 #[repr(align(128))]
 struct Board {
-    /// The current job, which lives until `unfinished` is zero.
+    /// Points to the current job's `&Work`, which lives until `unfinished` is zero.
     job: AtomicPtr<()>,
-    unclaimed: AtomicUsize,
-    unfinished: AtomicUsize,
+    /// One for each thread.
+    stretches: Box<[Stretch]>,
     sleepers: AtomicUsize,
-    threads: usize,
     lingering: AtomicBool,
     closed: AtomicBool,
     panicked: AtomicBool,
+    unfinished: Counter,
 }
 
-impl Board {
-    /// Large shares first, so that threads stream through memory; small ones last, so that they
-    /// finish together.
-    fn share(&self, unclaimed: usize) -> usize {
-        unclaimed.div_ceil(2 * self.threads)
-    }
+/// In a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
 
+impl Board {
     fn help(&self, thread: usize) {
-        let claim = |left| (left > 0).then(|| left - self.share(left));
-        while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, claim) {
-            // SAFETY: the job was posted before its tasks, and outlives the ones just claimed.
-            let job = unsafe { &*self.job.load(Relaxed).cast::<Job>() };
-            let (first, count) = (job.tasks - left, self.share(left));
-            let work = AssertUnwindSafe(|| (job.work)(first..first + count, thread));
-            if catch_unwind(work).is_err() {
-                self.panicked.store(true, Relaxed);
+        let mut done = 0;
+        for owner in (thread..self.stretches.len()).chain(0..thread) {
+            while let Some(tasks) = self.stretches[owner].claim(owner == thread) {
+                // SAFETY: the job was posted before its tasks, and outlives the ones just claimed.
+                let work = unsafe { *self.job.load(Relaxed).cast::<&Work>() };
+                done += tasks.len();
+                if catch_unwind(AssertUnwindSafe(|| work(tasks, thread))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
             }
-            self.unfinished.fetch_sub(count, Release);
+        }
+        if done > 0 {
+            self.unfinished.0.fetch_sub(done, Release);
         }
     }
 
     /// Whether one came before it was time to park.
-    fn await_job(&self) -> bool {
+    fn await_job(&self, thread: usize) -> bool {
         let mut waited = Duration::ZERO;
-        while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
+        while !spin_until(|| !self.stretches[thread].is_empty()) {
             waited += SPIN;
             if waited >= LINGER || !self.lingering.load(Relaxed) {
                 return false;
@@ -76,9 +112,9 @@ impl Board {
     fn serve(&self, thread: usize) {
         while !self.closed.load(Acquire) {
             self.help(thread);
-            if !self.await_job() {
+            if !self.await_job(thread) {
                 self.sleepers.fetch_add(1, SeqCst);
-                if self.unclaimed.load(SeqCst) == 0 {
+                if self.stretches[thread].is_empty() {
                     thread::park();
                 }
                 self.sleepers.fetch_sub(1, SeqCst);
@@ -112,7 +148,7 @@ impl Pool {
     /// The caller of [`Pool::run`] counts as the first of `threads`.
     pub fn new(threads: usize) -> std::io::Result<Self> {
         let board = Arc::new(Board {
-            threads,
+            stretches: (0..threads.max(1)).map(|_| Stretch::default()).collect(),
             ..Board::default()
         });
         let workers = Vec::new();
@@ -127,7 +163,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.board.threads
+        self.board.stretches.len()
     }
 
     /// From now on, workers stay awake through the gaps that another device leaves between jobs.
@@ -143,15 +179,25 @@ impl Pool {
         if tasks == 1 || self.workers.is_empty() {
             return work(0..tasks, 0);
         }
-        let (board, job) = (&*self.board, Job { tasks, work });
-        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        board.unfinished.store(tasks, Relaxed);
-        board.unclaimed.store(tasks, SeqCst);
+        assert!(u32::try_from(tasks).is_ok(), "too many tasks");
+        let (board, threads) = (&*self.board, self.threads());
+        board
+            .job
+            .store((&raw const work).cast_mut().cast(), Relaxed);
+        board.unfinished.0.store(tasks, Relaxed);
+        let edge = |thread: usize| (tasks * thread).div_ceil(threads);
+        for (thread, stretch) in board.stretches.iter().enumerate() {
+            stretch
+                .0
+                .store(Stretch::encode(edge(thread)..edge(thread + 1)), Release);
+        }
+        // A worker that is about to park either sees its tasks or is seen here.
+        fence(SeqCst);
         if board.sleepers.load(SeqCst) > 0 {
             self.wake();
         }
         board.help(0);
-        let finished = || board.unfinished.load(Acquire) == 0;
+        let finished = || board.unfinished.0.load(Acquire) == 0;
         while !spin_until(finished) {
             // The straggler may be waiting for this very core.
             thread::yield_now();
@@ -197,6 +243,19 @@ mod tests {
                 thread::sleep(10 * SPIN);
             }
         }
+    }
+
+    #[test]
+    fn others_take_over_the_stretch_of_a_thread_that_is_held_up() {
+        let mut pool = Pool::new(3).unwrap();
+        let done = AtomicUsize::new(0);
+        pool.run(90, &|share, _| {
+            done.fetch_add(share.len(), Relaxed);
+            while share.contains(&0) && done.load(Relaxed) < 90 {
+                thread::yield_now();
+            }
+        });
+        assert_eq!(done.into_inner(), 90);
     }
 
     #[test]
