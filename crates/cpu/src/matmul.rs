@@ -12,6 +12,8 @@ pub mod floats;
 mod i8mm;
 pub mod panel;
 mod quantised;
+mod scheme;
+mod sums;
 mod tiles;
 
 use std::ops::Range;
@@ -23,6 +25,7 @@ pub use dots::floats as float_dots;
 pub use quantised::widen_e2m1;
 pub use tiles::multiply_floats;
 
+use self::quantised::with_scheme;
 use crate::grid::Space;
 use crate::simd::{Due, InstructionSet, LANES, prefetch};
 
@@ -137,7 +140,9 @@ impl<'a> Multiplier<'a> {
             (true, true, Phase::Decode) => dots::quantised(set, weights, rows, inputs, panel, sink),
             (true, true, Phase::Prompt) => {
                 let panel = panel::pack_codes(set, weights, rows, panel);
-                tiles::codes(set, quantised::scheme(weights.format), panel, inputs, sink);
+                with_scheme!(weights.format, S => {
+                 tiles::codes::<S>(set, panel, inputs, sink)
+                });
             }
             (false, _, Phase::Decode) => dots::floats(set, weights, rows, inputs, sink),
             (false, _, Phase::Prompt) => {
@@ -154,9 +159,11 @@ impl<'a> Multiplier<'a> {
 
 #[cfg(test)]
 mod tests {
+    use bytemuck::Zeroable;
     use rorqual_ops::cases::random;
     use rorqual_ops::{Number, Scales};
 
+    use super::scheme::Scheme;
     use super::*;
 
     /// The table of cases has only some of the combinations of parameters.
@@ -170,6 +177,23 @@ mod tests {
         }
         formats.retain(|format| format.is_supported());
         formats
+    }
+
+    /// A code outside it could overflow a sum, but only with rare inputs.
+    #[test]
+    fn every_code_is_in_the_range_of_its_formats_scheme() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let portable = *InstructionSet::available().last().unwrap();
+        for format in every_format().into_iter().filter(|&it| is_quantised(it)) {
+            let matrix = random::matrix(&mut rng, format, [1, PANEL, RUN]);
+            let mut room = vec![panel::CodedRun::zeroed()];
+            let room = bytemuck::cast_slice_mut(&mut room);
+            let panel = panel::pack_codes(portable, &Weights::new(&matrix, 0), 0..PANEL, room);
+            let range = with_scheme!(format, S => S::CODES).codes();
+            let codes: &[i8] = bytemuck::cast_slice(&panel[0].codes);
+            let stray = codes.iter().find(|&&code| !range.contains(&code.into()));
+            assert_eq!(stray, None, "{format}");
+        }
     }
 
     #[test]

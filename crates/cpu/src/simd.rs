@@ -1,10 +1,14 @@
-//! The few primitives that differ between instruction sets. Every kernel is written once over
-//! these and `fearless_simd`, in vectors of 64 bytes, which narrower machines hold in several
-//! registers.
+//! Vectors. Every kernel is written once over [`Isa`] and `fearless_simd`, in vectors of 64 bytes,
+//! which narrower machines hold in several registers.
 //!
 //! Code gets an instruction set only by being inlined into [`vectorized!`], so whatever handles
 //! vectors is `#[inline(always)]`, closures included.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -12,7 +16,8 @@ mod portable;
 mod x86;
 
 pub use fearless_simd::prelude::*;
-pub use fearless_simd::{f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, u32x16};
+pub use fearless_simd::{f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, u32x16, u64x8};
+pub use isa::{CodeRange, Field, Isa};
 #[cfg(target_arch = "aarch64")]
 pub use neon::I8mm;
 
@@ -20,92 +25,6 @@ use crate::grid::CACHE_LINE;
 
 /// 32-bit values in a vector.
 pub const LANES: usize = 16;
-
-/// Some bits of a byte, and where they go in an otherwise empty one.
-#[derive(Clone, Copy)]
-pub struct Field {
-    /// For each lane. The two lanes of a pair agree.
-    pub from: [u32; LANES],
-    pub bits: u32,
-    pub to: u32,
-}
-
-pub trait Isa: Simd {
-    /// A product keeps this many vectors of sums in registers for each of [`Isa::TILE_TOKENS`].
-    const TILE_VECTORS: usize = 1;
-    const TILE_TOKENS: usize = 4;
-
-    /// Whether the speed is worth compiling a format's unpacking into a product of its own.
-    const FUSES: bool = true;
-
-    /// What [`Isa::dot`] needs added to each signed code.
-    const CODE_BIAS: u8 = 0;
-
-    /// Adds to each lane the products of its four `codes` and its four `inputs`, which are signed
-    /// and not -128. Codes are `small`, from 0 to 127, or else signed plus [`Isa::CODE_BIAS`].
-    fn dot(
-        self,
-        small: bool,
-        sums: i32x16<Self>,
-        codes: u8x64<Self>,
-        inputs: u8x64<Self>,
-    ) -> i32x16<Self>;
-
-    fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self>;
-
-    /// Takes `field` out of each byte.
-    #[inline(always)]
-    fn extract(self, bytes: u8x64<Self>, field: Field) -> u8x64<Self> {
-        let shifted = bytes.bitcast::<u32x16<Self>>() >> u32x16::load_array(self, field.from);
-        (shifted << field.to).to_bytes() & (((1 << field.bits) - 1) << field.to)
-    }
-
-    /// Byte `i` of a lane gets the `bits` from bit `first + i * bits` of that lane, under dirty ones.
-    #[inline(always)]
-    fn fields(self, words: u32x16<Self>, first: u32, bits: u32) -> u8x64<Self> {
-        if bits == 4 && first.is_multiple_of(8) {
-            let order = u8x16::load_array(self, lanes!(|byte| (byte / 4 * 4 + byte % 4 / 2) as u8));
-            let order = u8x64::block_splat(order + first as u8 / 8);
-            let pairs = as_lanes(self.shuffle(words.to_bytes(), order)) & 0x00ff_00ff;
-            return (pairs | pairs << 4).to_bytes();
-        }
-        let words = words >> first;
-        let pairs = words & 0xffff | words << (16 - 2 * bits) & 0xffff_0000;
-        (pairs & 0x00ff_00ff | pairs << (8 - bits) & 0xff00_ff00).to_bytes()
-    }
-
-    /// Each byte chooses among the 16 `bytes` that it lies with.
-    #[inline(always)]
-    fn shuffle(self, bytes: u8x64<Self>, sources: u8x64<Self>) -> u8x64<Self> {
-        bytes.swizzle_dyn_within_blocks(sources)
-    }
-
-    /// Each byte chooses among all the `bytes`.
-    #[inline(always)]
-    fn permute(self, bytes: u8x64<Self>, sources: u8x64<Self>) -> u8x64<Self> {
-        bytes.swizzle_dyn(sources)
-    }
-
-    /// Looks up the low nibble of each byte.
-    #[inline(always)]
-    fn translate(self, table: u8x16<Self>, nibbles: u8x64<Self>) -> u8x64<Self> {
-        self.shuffle(u8x64::block_splat(table), nibbles & 15)
-    }
-
-    /// Looks up each index modulo `N`, which is a power of two from 64 to 2048.
-    #[inline(always)]
-    fn look_up<const N: usize>(self, table: &[u16; N], indices: u16x32<Self>) -> u16x32<Self> {
-        look_up_each(table, indices)
-    }
-}
-
-#[inline(always)]
-fn look_up_each<I: Isa, const N: usize>(table: &[u16; N], mut indices: u16x32<I>) -> u16x32<I> {
-    for value in indices.as_mut_slice() {
-        *value = table[usize::from(*value) % N];
-    }
-    indices
-}
 
 /// How soon prefetched bytes will be used.
 #[derive(Clone, Copy)]
@@ -219,6 +138,20 @@ macro_rules! lanes {
 }
 pub(crate) use lanes;
 
+/// `[body; 4]`, for each of a group's fours in turn.
+macro_rules! fours {
+    (|$four:ident| $body:expr) => {
+        fours!($four, $body, 0 1 2 3)
+    };
+    ($four:ident, $body:expr, $($index:literal)*) => {
+        [$({
+            let $four: usize = $index;
+            $body
+        }),*]
+    };
+}
+pub(crate) use fours;
+
 /// The vector at the start of `values`.
 #[inline(always)]
 pub fn load<I: Isa, V: SimdBase<I>>(s: I, values: &[V::Element]) -> V {
@@ -264,13 +197,7 @@ pub fn transpose<I: Isa>(s: I, source: (&[u32], usize), target: (&mut [u32], usi
         for (index, row) in rows[..side].iter_mut().enumerate() {
             *row = load(s, &source_values[(top + index) * source.1 + left..]);
         }
-        for _ in 0..side.ilog2() {
-            let before = rows;
-            for index in 0..side / 2 {
-                let pair = before[index].interleave(before[index + side / 2]);
-                (rows[2 * index], rows[2 * index + 1]) = pair;
-            }
-        }
+        s.turn(&mut rows);
         for (index, &row) in rows[..side].iter().enumerate() {
             store(row, &mut target_values[(left + index) * target.1 + top..]);
         }

@@ -24,10 +24,25 @@ pub struct Run {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Totals {
-    /// What cancels [`Isa::CODE_BIAS`] in a dot product.
-    pub unbias: [i32; LANES],
+    /// What cancels a bias of 128 in a dot product.
+    unbias: [i32; LANES],
     /// The sum of the rounded values, which multiplies a minimum.
     pub sums: [f32; LANES],
+}
+
+impl Totals {
+    /// Where a dot product starts, so that [`Isa::bias`] cancels: for each group, or for one `only`.
+    #[inline(always)]
+    pub fn unbias<I: Isa>(&self, s: I, range: CodeRange, only: Option<usize>) -> i32x16<I> {
+        let Some(bits) = I::bias(range).checked_ilog2() else {
+            return i32x16::splat(s, 0);
+        };
+        let most = match only {
+            Some(group) => i32x16::splat(s, self.unbias[group]),
+            None => load(s, &self.unbias),
+        };
+        most >> (7 - bits)
+    }
 }
 
 /// Each lane swapped with the other of its pair.
@@ -70,7 +85,7 @@ fn quantise_run<I: Isa>(s: I, values: &[f32], run: &mut Run) {
         .iter_mut()
         .zip([total, total + partners(s, total)])
     {
-        store(total * -i32::from(I::CODE_BIAS), &mut totals.unbias);
+        store(total * -128, &mut totals.unbias);
         store(total.to_float::<f32x16<I>>() * scales, &mut totals.sums);
     }
 }

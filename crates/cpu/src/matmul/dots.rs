@@ -6,7 +6,11 @@ use bytemuck::cast_slice_mut;
 use rorqual_ops::{MAX_DECODE_ROWS, WIDTH_UNIT};
 
 use super::floats::{Floats, Piece, with_floats};
-use super::quantised::{Quantised, Staged, Unpacked, scheme, unpack, unpack_all, with_quantised};
+use super::quantised::{
+    Quantised, Staged, Unpacked, unpack, unpack_all, with_quantised, with_scheme,
+};
+use super::scheme::Scheme;
+use super::sums::DotSums;
 use super::{Ahead, Inputs, Line, PANEL, RUN, Run, Sink, Weights};
 use crate::grid::nth;
 use crate::simd::*;
@@ -31,25 +35,20 @@ pub const ROOM: usize =
     (size_of::<Partials>() + ROWS * RUNS * size_of::<Staged>()) / size_of::<Line>();
 
 #[inline(always)]
-fn add_run<I: Isa>(
-    s: I,
-    (small, has_minimums): (bool, bool),
-    sum: f32x16<I>,
-    run: &Unpacked<I>,
-    input: &Run,
-) -> f32x16<I> {
+fn add_run<I: Isa, S: Scheme>(s: I, sum: f32x16<I>, run: &Unpacked<I>, input: &Run) -> f32x16<I> {
     let totals = &input.totals[0];
-    let mut dots = i32x16::splat(s, 0);
-    if !small && I::CODE_BIAS != 0 {
-        dots = load(s, &totals.unbias);
-    }
-    for (&codes, inputs) in run.codes.iter().zip(&input.codes) {
-        let inputs = load::<I, u32x16<I>>(s, inputs).to_bytes();
-        dots = s.dot(small, dots, codes, inputs);
+    let mut dots = DotSums::<I, false>::new(S::CODES, totals.unbias(s, S::CODES, None));
+    for (four, (&codes, inputs)) in run.codes.iter().zip(&input.codes).enumerate() {
+        dots.add(
+            S::CODES,
+            four,
+            codes,
+            load::<I, u32x16<I>>(s, inputs).to_bytes(),
+        );
     }
     let scales = run.scales * load::<I, f32x16<I>>(s, &input.scales);
-    let sum = dots.to_float::<f32x16<I>>().mul_add(scales, sum);
-    match has_minimums {
+    let sum = dots.total().to_float::<f32x16<I>>().mul_add(scales, sum);
+    match S::MINIMUMS > 0 {
         true => (-run.minimums).mul_add(load::<I, f32x16<I>>(s, &totals.sums), sum),
         false => sum,
     }
@@ -65,12 +64,11 @@ fn one_token<I: Isa, F: Quantised>(
     partials: &mut [[f32; LANES]],
 ) -> bool {
     if I::FUSES {
-        let kind = const { (F::SCHEME.is_small(), F::SCHEME.has_minimums()) };
         for (row, partial) in rows.zip(partials) {
             let mut sum = f32x16::splat(s, 0.0);
             for (index, input) in input.iter().enumerate() {
                 let run = unpack::<I, F>(s, &weights, (row, index), AHEAD);
-                sum = add_run(s, kind, sum, &run, input);
+                sum = add_run::<I, F::Scheme>(s, sum, &run, input);
             }
             store(sum, partial);
         }
@@ -79,7 +77,7 @@ fn one_token<I: Isa, F: Quantised>(
 }
 
 /// Adds `runs` of [`ROWS`] rows to each token's partial sums for the rows from `lane` on.
-fn add_staged<const SMALL: bool, const MINIMUMS: bool>(
+fn add_staged<S: Scheme>(
     set: InstructionSet,
     staged: &[Staged],
     (lane, runs): (usize, Range<usize>),
@@ -98,7 +96,7 @@ fn add_staged<const SMALL: bool, const MINIMUMS: bool>(
             }
             for (index, input) in input[runs.clone()].iter().enumerate() {
                 for (sum, row) in sums.iter_mut().zip(rows) {
-                    *sum = add_run(s, (SMALL, MINIMUMS), *sum, &row[index].load(s), input);
+                    *sum = add_run::<_, S>(s, *sum, &row[index].load(s), input);
                 }
             }
             for (sum, partial) in sums.into_iter().zip(partials) {
@@ -116,12 +114,7 @@ fn many_tokens(
     inputs: &[&[Run]],
     (staged, partials): (&mut [Staged], &mut Partials),
 ) {
-    let scheme = scheme(weights.format);
-    let add = match (scheme.is_small(), scheme.has_minimums()) {
-        (true, _) => add_staged::<true, true>,
-        (false, true) => add_staged::<false, true>,
-        (false, false) => add_staged::<false, false>,
-    };
+    let add: fn(_, &[_], _, &[&[_]], &mut _) = with_scheme!(weights.format, S => add_staged::<S>);
     let far = AHEAD.far.max(ROWS * weights.row_bytes);
     for top in rows.clone().step_by(ROWS) {
         for first in (0..inputs[0].len()).step_by(RUNS) {
@@ -133,7 +126,7 @@ fn many_tokens(
     }
 }
 
-/// Sums each vector of `partials`. Done together, that takes far fewer shuffles.
+/// Sums each vector of `partials`.
 #[inline(always)]
 fn total<I: Isa>(s: I, partials: &[[f32; LANES]; PANEL], line: &mut Line) {
     for at in [0, LANES] {
@@ -141,15 +134,7 @@ fn total<I: Isa>(s: I, partials: &[[f32; LANES]; PANEL], line: &mut Line) {
         for (lane, sum) in sums.iter_mut().enumerate() {
             *sum = load(s, &partials[at + lane]);
         }
-        for round in 1..=LANES.ilog2() {
-            for pair in 0..LANES / 2 {
-                if pair < LANES >> round {
-                    let (even, odd) = sums[2 * pair].deinterleave(sums[2 * pair + 1]);
-                    sums[pair] = even + odd;
-                }
-            }
-        }
-        store(sums[0], &mut line[at..]);
+        store(s.totals(sums), &mut line[at..]);
     }
 }
 

@@ -5,6 +5,7 @@
 use fearless_simd::Neon;
 
 use super::panel::CodedRun;
+use super::scheme::Scheme;
 use super::tiles::{Integers, Part, Tile, multiply_codes};
 use super::{Inputs, Run, Sink};
 use crate::simd::*;
@@ -38,11 +39,9 @@ fn two_tokens<I: Isa>(s: I, i8mm: I8mm, part: Part, tokens: [&Run; 2]) -> (i32x1
 }
 
 impl Integers for I8mm {
-    const SHARING: usize = 2;
-
     /// For three tokens or four. A loop over their pairs would keep the sums in memory.
     #[inline(always)]
-    fn dots<I: Isa>(self, s: I, part: Part, inputs: &[&Run]) -> Tile<i32x16<I>> {
+    fn dots<I: Isa, S: Scheme>(self, s: I, part: Part, inputs: &[&Run]) -> Tile<i32x16<I>> {
         const { assert!(I::TILE_VECTORS == 1 && I::TILE_TOKENS == 4) };
         let mut dots: Tile<_> = [[i32x16::splat(s, 0); _]; _];
         let last = inputs[inputs.len() - 1];
@@ -52,7 +51,8 @@ impl Integers for I8mm {
     }
 }
 
-pub fn multiply<const MINIMUMS: usize>(
+/// For a scheme whose pairs of groups share a scale.
+pub fn multiply<S: Scheme>(
     s: Neon,
     i8mm: I8mm,
     panel: &mut [CodedRun],
@@ -60,5 +60,5 @@ pub fn multiply<const MINIMUMS: usize>(
     sink: &mut Sink,
 ) {
     pair_up(s, panel);
-    multiply_codes::<_, _, MINIMUMS>(s, i8mm, panel, inputs, sink);
+    multiply_codes::<_, _, S>(s, i8mm, panel, inputs, sink);
 }

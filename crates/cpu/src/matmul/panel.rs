@@ -7,7 +7,8 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use rorqual_ops::WIDTH_UNIT;
 
 use super::floats::{Piece, with_floats};
-use super::quantised::{Scheme, Staged, scheme, unpack_all};
+use super::quantised::{Staged, unpack_all, with_scheme};
+use super::scheme::Scheme;
 use super::{Ahead, GROUP, Line, PANEL, RUN, Weights};
 use crate::grid::nth;
 use crate::simd::*;
@@ -66,7 +67,7 @@ fn pack_runs(
     panel: &mut [CodedRun],
 ) {
     let staged = &mut [Staged::zeroed(); LANES];
-    let planes = 5 + usize::from(scheme(weights.format).has_minimums());
+    let planes = 5 + with_scheme!(weights.format, S => S::MINIMUMS.min(1));
     let ahead = ahead(weights, weights.format.row_bytes(RUN));
     for half in 0..PANEL / LANES {
         for (run, coded) in (first..).zip(&mut *panel) {
@@ -96,12 +97,12 @@ pub(super) fn pack_codes<'a>(
 }
 
 #[inline(always)]
-fn widen_run<I: Isa>(s: I, scheme: Scheme, coded: &CodedRun, panel: &mut [Line]) {
-    let bias = if scheme.is_small() { 0 } else { I::CODE_BIAS };
+fn widen_run<I: Isa>(s: I, range: CodeRange, coded: &CodedRun, panel: &mut [Line]) {
     for (column, line) in panel.iter_mut().enumerate() {
         let (group, four, byte) = (column / GROUP, column % GROUP / 4, column as u32 % 4);
         for at in [0, LANES] {
-            let codes = load::<I, u32x16<I>>(s, &coded.codes[group][four][at..]).to_bytes() ^ bias;
+            let codes = load::<I, u32x16<I>>(s, &coded.codes[group][four][at..]).to_bytes()
+                - I::bias(range);
             let code = (codes.bitcast::<i32x16<I>>() << (24 - 8 * byte)) >> 24;
             let scales: f32x16<I> = load(s, &coded.scales[group][at..]);
             let minimums: f32x16<I> = load(s, &coded.minimums[group][at..]);
@@ -120,12 +121,13 @@ pub(super) fn pack_widened<'a>(
     rows: Range<usize>,
     room: &'a mut [Line],
 ) -> &'a [Line] {
-    let (panel, scheme) = (&mut room[..weights.columns], scheme(weights.format));
+    let panel = &mut room[..weights.columns];
+    let range = with_scheme!(weights.format, S => S::CODES);
     let mut coded = [CodedRun::zeroed()];
     for (run, lines) in panel.chunks_mut(RUN).enumerate() {
         pack_runs(set, weights, &rows, run, &mut coded);
         let coded = &coded[0];
-        vectorized!(set, |s| widen_run(s, scheme, coded, lines));
+        vectorized!(set, |s| widen_run(s, range, coded, lines));
     }
     panel
 }

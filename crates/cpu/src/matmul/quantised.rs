@@ -4,6 +4,7 @@
 //! with one token. Every other product is compiled for each [`Scheme`] only.
 
 mod blocks;
+mod codebooks;
 mod indexed;
 mod k_quants;
 mod lanes;
@@ -19,42 +20,16 @@ use rorqual_ops::Format;
 pub use streams::*;
 
 use super::apart::padded;
+use super::scheme::Scheme;
 use super::{Ahead, GROUP, RUN, Weights};
 use crate::simd::*;
 
-/// [`RUN`] weights, laid out like a [`super::Run`]. A weight is `code * scale - minimum`.
+/// [`RUN`] weights, laid out like a [`super::Run`]. A weight is `code * scale - minimum`, and
+/// each code has had [`bias`] added.
 pub struct Unpacked<I: Isa> {
     pub codes: [u8x64<I>; 4],
     pub scales: f32x16<I>,
     pub minimums: f32x16<I>,
-}
-
-/// What neighbouring groups have in common. A panel's product gains from it.
-#[derive(Clone, Copy)]
-pub enum Scheme {
-    /// Signed codes, with a scale for each group.
-    Signed,
-    /// Signed codes, with a scale for each pair of groups.
-    SignedPairs,
-    /// Small codes, with a scale for each pair and a minimum for each group.
-    Affine,
-    /// Small codes, with a scale and a minimum for each pair.
-    AffinePairs,
-    /// Signed codes, with a scale and a minimum for each pair.
-    SignedAffinePairs,
-}
-
-impl Scheme {
-    /// As [`Isa::dot`] means it.
-    #[inline(always)]
-    pub const fn is_small(self) -> bool {
-        matches!(self, Self::Affine | Self::AffinePairs)
-    }
-
-    #[inline(always)]
-    pub const fn has_minimums(self) -> bool {
-        !matches!(self, Self::Signed | Self::SignedPairs)
-    }
 }
 
 /// Where a run starts, for the formats that keep something apart.
@@ -66,8 +41,8 @@ pub struct Place<'a> {
 }
 
 pub trait Quantised {
+    type Scheme: Scheme;
     const FORMAT: Format;
-    const SCHEME: Scheme = Scheme::SignedPairs;
     const RUN_BYTES: usize = Self::FORMAT.row_bytes(RUN);
 
     fn unpack<I: Isa>(s: I, bytes: &[u8], place: Place) -> Unpacked<I>;
@@ -96,8 +71,22 @@ macro_rules! with_quantised {
 }
 pub(super) use with_quantised;
 
-pub fn scheme(format: Format) -> Scheme {
-    with_quantised!(format, F => F::SCHEME)
+/// Evaluates `body` with `S` as the [`Scheme`] of a quantised format.
+macro_rules! with_scheme {
+    ($format:expr, $S:ident => $body:expr) => {{
+        use $crate::matmul::quantised::{Quantised, with_quantised};
+        with_quantised!($format, F => {
+            type $S = <F as Quantised>::Scheme;
+            $body
+        })
+    }};
+}
+pub(super) use with_scheme;
+
+/// What the instruction set needs added to a format's codes.
+#[inline(always)]
+pub fn bias<I: Isa, F: Quantised>() -> u8 {
+    I::bias(F::Scheme::CODES)
 }
 
 /// Unpacks one run of a row, and asks for the bytes that lie `ahead` of it.
@@ -172,7 +161,7 @@ pub(super) fn unpack_all(
                     store(codes, staged);
                 }
                 store(run.scales, &mut staged.scales);
-                if F::SCHEME.has_minimums() {
+                if <F as Quantised>::Scheme::MINIMUMS > 0 {
                     store(run.minimums, &mut staged.minimums);
                 }
             }

@@ -1,7 +1,10 @@
 //! Prompts' products: a tile of tokens passes over a panel, with its sums in registers.
 
+use std::marker::PhantomData;
+
 use super::panel::CodedRun;
-use super::quantised::Scheme;
+use super::scheme::Scheme;
+use super::sums::DotSums;
 use super::{GROUP, Inputs, Line, PANEL, Run, Sink};
 use crate::grid::Grid;
 use crate::simd::*;
@@ -102,61 +105,88 @@ pub(super) type Part<'a> = (&'a CodedRun, usize, usize);
 
 /// A way to multiply the integers of the groups that share a scale.
 pub(super) trait Integers: Copy {
-    const SHARING: usize;
-
-    fn dots<I: Isa>(self, s: I, part: Part, inputs: &[&Run]) -> Tile<i32x16<I>>;
+    fn dots<I: Isa, S: Scheme>(self, s: I, part: Part, inputs: &[&Run]) -> Tile<i32x16<I>>;
 }
 
 /// By [`Isa::dot`].
 #[derive(Clone, Copy)]
-struct Dots<const SHARING: usize, const SMALL: bool>;
+struct Dots;
 
-impl<const SHARING: usize, const SMALL: bool> Integers for Dots<SHARING, SMALL> {
-    const SHARING: usize = SHARING;
-
-    #[inline(always)]
-    fn dots<I: Isa>(self, s: I, (coded, group, at): Part, inputs: &[&Run]) -> Tile<i32x16<I>> {
-        let mut dots: Tile<_> = [[i32x16::splat(s, 0); _]; _];
-        if !SMALL && I::CODE_BIAS != 0 {
-            for (dots, input) in dots.iter_mut().zip(inputs) {
-                *dots = [i32x16::splat(s, input.totals[SHARING - 1].unbias[group]); _];
-            }
+/// Adds one `four` of the `shared`th group of `part` for each token.
+#[inline(always)]
+fn add_fours<I: Isa, S: Scheme>(
+    s: I,
+    (coded, first, at): Part,
+    (shared, four): (usize, usize),
+    inputs: &[&Run],
+    dots: &mut Tile<DotSums<I, true>>,
+) {
+    let (group, step) = (first + shared, 4 * shared + four);
+    for (dots, input) in dots.iter_mut().zip(inputs) {
+        let input = u32x16::splat(s, input.codes[four][group]).to_bytes();
+        for (vector, dot) in dots[..I::TILE_VECTORS].iter_mut().enumerate() {
+            let codes: u32x16<I> = load(s, &coded.codes[group][four][at + vector * LANES..]);
+            dot.add(S::CODES, step, codes.to_bytes(), input);
         }
-        for (group, fours) in (group..).zip(&coded.codes[group..group + SHARING]) {
-            for (four, codes) in fours.iter().enumerate() {
-                for (dots, input) in dots.iter_mut().zip(inputs) {
-                    let input = u32x16::splat(s, input.codes[four][group]).to_bytes();
-                    for (vector, dot) in dots[..I::TILE_VECTORS].iter_mut().enumerate() {
-                        let codes: u32x16<I> = load(s, &codes[at + vector * LANES..]);
-                        *dot = s.dot(SMALL, *dot, codes.to_bytes(), input);
-                    }
-                }
-            }
-        }
-        dots
     }
 }
 
-/// The groups that share a scale have `MINIMUMS` minimums among them.
-struct CodedProduct<'a, D, const MINIMUMS: usize> {
+impl Integers for Dots {
+    #[inline(always)]
+    fn dots<I: Isa, S: Scheme>(
+        self,
+        s: I,
+        part @ (_, group, _): Part,
+        inputs: &[&Run],
+    ) -> Tile<i32x16<I>> {
+        let mut dots: Tile<DotSums<I, true>> =
+            [[DotSums::new(S::CODES, i32x16::splat(s, 0)); _]; _];
+        for (dots, input) in dots.iter_mut().zip(inputs) {
+            let start = input.totals[S::SHARING - 1].unbias(s, S::CODES, Some(group));
+            *dots = [DotSums::new(S::CODES, start); _];
+        }
+        if I::narrow_dots(S::CODES).is_some() {
+            // Each step must be a constant, and the compiler would not unroll loops of this size.
+            fours!(|shared| if shared < S::SHARING {
+                fours!(|four| add_fours::<I, S>(s, part, (shared, four), inputs, &mut dots));
+            });
+        } else {
+            for shared in 0..S::SHARING {
+                for four in 0..4 {
+                    add_fours::<I, S>(s, part, (shared, four), inputs, &mut dots);
+                }
+            }
+        }
+        let mut totals: Tile<_> = [[i32x16::splat(s, 0); _]; _];
+        for (totals, dots) in totals[..inputs.len()].iter_mut().zip(&dots) {
+            for vector in 0..I::TILE_VECTORS {
+                totals[vector] = dots[vector].total();
+            }
+        }
+        totals
+    }
+}
+
+struct CodedProduct<'a, D, S> {
+    scheme: PhantomData<S>,
     integers: D,
     panel: &'a [CodedRun],
     inputs: &'a Inputs<'a>,
 }
 
-impl<D: Integers, const MINIMUMS: usize> CodedProduct<'_, D, MINIMUMS> {
+impl<D: Integers, S: Scheme> CodedProduct<'_, D, S> {
     #[inline(always)]
     fn add_groups<I: Isa>(&self, s: I, part: Part, inputs: &[&Run], sums: &mut Tile<f32x16<I>>) {
-        let ((coded, group, at), dots) = (part, self.integers.dots(s, part, inputs));
+        let ((coded, group, at), dots) = (part, self.integers.dots::<I, S>(s, part, inputs));
         for (token, input) in inputs.iter().enumerate() {
             for (vector, sum) in sums[token][..I::TILE_VECTORS].iter_mut().enumerate() {
                 let at = at + vector * LANES;
                 let scales: f32x16<I> = load(s, &coded.scales[group][at..]);
                 let dot: f32x16<I> = dots[token][vector].to_float();
                 *sum = dot.mul_add(scales * input.scales[group], *sum);
-                for group in group..group + MINIMUMS {
+                for group in group..group + S::MINIMUMS {
                     let minimums: f32x16<I> = load(s, &coded.minimums[group][at..]);
-                    let sums = &input.totals[D::SHARING - MINIMUMS].sums;
+                    let sums = &input.totals[S::SHARING - S::MINIMUMS].sums;
                     *sum = (-minimums).mul_add(sums[group], *sum);
                 }
             }
@@ -164,7 +194,7 @@ impl<D: Integers, const MINIMUMS: usize> CodedProduct<'_, D, MINIMUMS> {
     }
 }
 
-impl<I: Isa, D: Integers, const MINIMUMS: usize> Product<I> for CodedProduct<'_, D, MINIMUMS> {
+impl<I: Isa, D: Integers, S: Scheme> Product<I> for CodedProduct<'_, D, S> {
     #[inline(always)]
     fn tile(&self, s: I, first: usize, tokens: usize, at: usize) -> Tile<f32x16<I>> {
         let mut rows: [&[Run]; MOST_TOKENS] = Default::default();
@@ -178,8 +208,8 @@ impl<I: Isa, D: Integers, const MINIMUMS: usize> Product<I> for CodedProduct<'_,
                 *input = &row[run];
             }
             let groups = LANES.min(self.inputs.columns() / GROUP - run * LANES);
-            for shared in 0..groups / D::SHARING {
-                let part = (coded, shared * D::SHARING, at);
+            for shared in 0..groups / S::SHARING {
+                let part = (coded, shared * S::SHARING, at);
                 self.add_groups(s, part, &inputs[..tokens], &mut sums);
             }
         }
@@ -188,14 +218,15 @@ impl<I: Isa, D: Integers, const MINIMUMS: usize> Product<I> for CodedProduct<'_,
 }
 
 #[inline(always)]
-pub(super) fn multiply_codes<I: Isa, D: Integers, const MINIMUMS: usize>(
+pub(super) fn multiply_codes<I: Isa, D: Integers, S: Scheme>(
     s: I,
     integers: D,
     panel: &[CodedRun],
     inputs: &Inputs,
     sink: &mut Sink,
 ) {
-    let product = CodedProduct::<D, MINIMUMS> {
+    let product = CodedProduct::<D, S> {
+        scheme: PhantomData,
         integers,
         panel,
         inputs,
@@ -204,34 +235,17 @@ pub(super) fn multiply_codes<I: Isa, D: Integers, const MINIMUMS: usize>(
 }
 
 /// May rearrange `panel`.
-pub fn codes(
+pub fn codes<S: Scheme>(
     set: InstructionSet,
-    scheme: Scheme,
     panel: &mut [CodedRun],
     inputs: &Inputs,
     sink: &mut Sink,
 ) {
-    fn multiply<const SHARING: usize, const MINIMUMS: usize, const SMALL: bool>(
-        set: InstructionSet,
-        panel: &mut [CodedRun],
-        inputs: &Inputs,
-        sink: &mut Sink,
-    ) {
-        #[cfg(target_arch = "aarch64")]
-        if let (Token::I8mm(s, i8mm), 2) = (set.0, SHARING) {
-            return super::i8mm::multiply::<MINIMUMS>(s, i8mm, panel, inputs, sink);
-        }
-        let dots = Dots::<SHARING, SMALL>;
-        vectorized!(set, |s| multiply_codes::<_, _, MINIMUMS>(
-            s, dots, panel, inputs, sink
-        ));
+    #[cfg(target_arch = "aarch64")]
+    if let (Token::I8mm(s, i8mm), 2) = (set.0, S::SHARING) {
+        return super::i8mm::multiply::<S>(s, i8mm, panel, inputs, sink);
     }
-    let multiply = match scheme {
-        Scheme::Signed => multiply::<1, 0, false>,
-        Scheme::SignedPairs => multiply::<2, 0, false>,
-        Scheme::Affine => multiply::<2, 2, true>,
-        Scheme::AffinePairs => multiply::<2, 1, true>,
-        Scheme::SignedAffinePairs => multiply::<2, 1, false>,
-    };
-    multiply(set, panel, inputs, sink);
+    vectorized!(set, |s| multiply_codes::<_, _, S>(
+        s, Dots, panel, inputs, sink
+    ));
 }

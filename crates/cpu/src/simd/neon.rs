@@ -63,10 +63,12 @@ pub fn prefetch(due: Due, address: *const u8) {
 }
 
 impl Isa for Neon {
+    const FETCHES_SINGLY: bool = true;
+
     #[inline(always)]
     fn dot(
         self,
-        _: bool,
+        _: CodeRange,
         sums: i32x16<Self>,
         codes: u8x64<Self>,
         inputs: u8x64<Self>,

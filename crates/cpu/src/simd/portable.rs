@@ -25,7 +25,7 @@ impl Isa for Baseline {
     #[inline(never)]
     fn dot(
         self,
-        _: bool,
+        _: CodeRange,
         mut sums: i32x16<Self>,
         codes: u8x64<Self>,
         inputs: u8x64<Self>,
@@ -55,6 +55,6 @@ impl Isa for Baseline {
 
     #[inline(never)]
     fn look_up<const N: usize>(self, table: &[u16; N], indices: u16x32<Self>) -> u16x32<Self> {
-        look_up_each(table, indices)
+        isa::look_up_each(table, indices)
     }
 }

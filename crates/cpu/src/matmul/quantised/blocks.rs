@@ -5,8 +5,9 @@ use rorqual_ops::Format;
 use rorqual_ops::decode::IQ4_LEVELS;
 
 use super::lanes::*;
-use super::{Place, Quantised, Scheme, Unpacked};
+use super::{Place, Quantised, Unpacked, bias};
 use crate::matmul::apart::e8m0;
+use crate::matmul::scheme::*;
 use crate::simd::*;
 
 /// From 16 bytes of each of eight blocks, which lie `stride` apart. The high nibbles are dirty.
@@ -16,10 +17,8 @@ fn nibbles<I: Isa>(s: I, bytes: &[u8], stride: usize) -> Codes<I> {
         let first: u8x16<I> = load(s, &bytes[2 * pair * stride..]);
         first.combine(load::<I, u8x16<I>>(s, &bytes[(2 * pair + 1) * stride..]))
     });
-    let (early, late) = deal_two(a.combine(b), c.combine(d));
     // A block's low nibbles are one group, and its high nibbles the next.
-    let ((a, b), (c, d)) = (early.interleave(early >> 4), late.interleave(late >> 4));
-    fours!(|four| [a, b, c, d][four].to_bytes())
+    s.deal_nibbles([a.combine(b), c.combine(d)], false)
 }
 
 /// The f16 at the start of each block.
@@ -63,20 +62,21 @@ fn five_bits<I: Isa>(s: I, bytes: &[u8], stride: usize) -> Codes<I> {
 pub struct Q4_0;
 
 impl Quantised for Q4_0 {
+    type Scheme = SignedPairs<4>;
     const FORMAT: Format = Format::Q4_0;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
         let levels = lanes!(|code| code as i8 - 8);
-        levelled(s, nibbles(s, &bytes[2..], 18), levels, scales(s, bytes, 18))
+        levelled::<I, Self>(s, nibbles(s, &bytes[2..], 18), levels, scales(s, bytes, 18))
     }
 }
 
 pub struct Q4_1;
 
 impl Quantised for Q4_1 {
+    type Scheme = AffinePairs<4>;
     const FORMAT: Format = Format::Q4_1;
-    const SCHEME: Scheme = Scheme::AffinePairs;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
@@ -88,19 +88,20 @@ impl Quantised for Q4_1 {
 pub struct Q5_0;
 
 impl Quantised for Q5_0 {
+    type Scheme = SignedPairs<5>;
     const FORMAT: Format = Format::Q5_0;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
-        centred(s, five_bits(s, &bytes[2..], 22), 16, scales(s, bytes, 22))
+        centred::<I, Self>(s, five_bits(s, &bytes[2..], 22), 16, scales(s, bytes, 22))
     }
 }
 
 pub struct Q5_1;
 
 impl Quantised for Q5_1 {
+    type Scheme = AffinePairs<5>;
     const FORMAT: Format = Format::Q5_1;
-    const SCHEME: Scheme = Scheme::AffinePairs;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
@@ -111,21 +112,23 @@ impl Quantised for Q5_1 {
 pub struct Q8_0;
 
 impl Quantised for Q8_0 {
+    type Scheme = SignedPairs<8>;
     const FORMAT: Format = Format::Q8_0;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
         let codes = fours!(|pair| {
             let first: u8x32<I> = load(s, &bytes[68 * pair + 2..]);
-            first.combine(load::<I, u8x32<I>>(s, &bytes[68 * pair + 36..])) ^ I::CODE_BIAS
+            first.combine(load::<I, u8x32<I>>(s, &bytes[68 * pair + 36..])) ^ bias::<I, Self>()
         });
-        signed(s, deal(codes), scales(s, bytes, 34))
+        signed(s, s.deal(codes), scales(s, bytes, 34))
     }
 }
 
 pub struct Mxfp4;
 
 impl Quantised for Mxfp4 {
+    type Scheme = SignedPairs<5>;
     const FORMAT: Format = Format::Mxfp4;
 
     #[inline(always)]
@@ -136,25 +139,27 @@ impl Quantised for Mxfp4 {
         }
         let exponents = u64x2::splat(s, exponents).to_bytes();
         let scales = e8m0(spread(s, exponents, lanes!(|lane| lane as u32 / 2)));
-        levelled(s, nibbles(s, &bytes[1..], 17), DOUBLED_E2M1, scales * 0.5)
+        levelled::<I, Self>(s, nibbles(s, &bytes[1..], 17), DOUBLED_E2M1, scales * 0.5)
     }
 }
 
 pub struct Iq4Nl;
 
 impl Quantised for Iq4Nl {
+    type Scheme = SignedPairs<8>;
     const FORMAT: Format = Format::Iq4Nl;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
         let codes = nibbles(s, &bytes[2..], 18);
-        levelled(s, codes, IQ4_LEVELS, scales(s, bytes, 18))
+        levelled::<I, Self>(s, codes, IQ4_LEVELS, scales(s, bytes, 18))
     }
 }
 
 pub struct Iq4Xs;
 
 impl Quantised for Iq4Xs {
+    type Scheme = SignedPairs<8>;
     const FORMAT: Format = Format::Iq4Xs;
 
     #[inline(always)]
@@ -162,6 +167,6 @@ impl Quantised for Iq4Xs {
         let high = pick_bits(s, bytes, lanes!(|g| 16 + g as u32 / 2 * 2), 2);
         let low = pick_bits(s, bytes, lanes!(|g| 32 + g as u32 / 2 * 4), 4);
         let scales = (floats(high << 4 | low) - 32.0) * f16_at(s, bytes, 0);
-        levelled(s, nibbles(s, &bytes[8..], 16), IQ4_LEVELS, scales)
+        levelled::<I, Self>(s, nibbles(s, &bytes[8..], 16), IQ4_LEVELS, scales)
     }
 }

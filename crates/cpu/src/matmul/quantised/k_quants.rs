@@ -1,23 +1,30 @@
 //! Q2_K to Q6_K.
 
-use fearless_simd::{u32x4, u32x8, u64x2, u64x8};
+use fearless_simd::{u32x4, u32x8, u64x2};
 use rorqual_ops::Format;
 
 use super::lanes::*;
-use super::{Place, Quantised, Scheme, Unpacked};
+use super::{Place, Quantised, Unpacked};
+use crate::matmul::scheme::*;
 use crate::simd::*;
 
-/// From 64 bytes, of which each 32 hold 128 columns, the first 32 in their lowest two bits. The
-/// bits are moved up by `to`.
+/// From 64 bytes, of which each 32 hold 128 columns, the first 32 in their lowest two bits.
 #[inline(always)]
-fn two_bit_planes<I: Isa>(s: I, bytes: &[u8], to: u32) -> Codes<I> {
+fn two_bit_planes<I: Isa>(s: I, bytes: &[u8]) -> Codes<I> {
     const SOURCES: [u32; LANES] =
         lanes!(|g| 0x0302_0100 + 0x1010_1010 * (g / 8 * 2 + g % 2) as u32);
     let from = lanes!(|g| g as u32 % 8 / 2 * 2);
     fours!(|four| {
         let sources = u32x16::load_array(s, SOURCES) + 0x0404_0404 * four as u32;
         let fields = s.permute(load(s, bytes), sources.to_bytes());
-        s.extract(fields, Field { from, bits: 2, to })
+        s.extract(
+            fields,
+            Field {
+                from,
+                bits: 2,
+                to: 0,
+            },
+        )
     })
 }
 
@@ -38,11 +45,8 @@ fn one_bit_planes<I: Isa>(s: I, bytes: &[u8], to: u32) -> Codes<I> {
 /// Of each 32 bytes, the low nibbles are two groups and the high nibbles the next two.
 #[inline(always)]
 fn nibble_planes<I: Isa>(s: I, bytes: &[u8]) -> Codes<I> {
-    let (early, late) = deal_two(load(s, bytes), load(s, &bytes[64..]));
-    let (early, late): (u64x8<I>, u64x8<I>) = (early.bitcast(), late.bitcast());
-    let ((a, b), (c, d)) = (early.interleave(early), late.interleave(late));
-    let (from, bits, to) = (lanes!(|group| group as u32 % 4 / 2 * 4), 4, 0);
-    fours!(|four| s.extract([a, b, c, d][four].to_bytes(), Field { from, bits, to }))
+    let nibbles = s.deal_nibbles([load(s, bytes), load(s, &bytes[64..])], true);
+    fours!(|four| nibbles[four] & 15)
 }
 
 /// From the 16 bytes at the start of Q4_K and Q5_K.
@@ -64,14 +68,14 @@ fn scales_and_minimums<I: Isa>(s: I, bytes: &[u8]) -> f32x16<I> {
 pub struct Q2K;
 
 impl Quantised for Q2K {
+    type Scheme = AffineGroups<6>;
     const FORMAT: Format = Format::Q2K;
-    const SCHEME: Scheme = Scheme::Affine;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
         let factors = spread(s, load(s, bytes), lanes!(|lane| lane as u32));
         // A code times its group's factor still fits a byte, which leaves one scale for all.
-        let codes = two_bit_planes(s, &bytes[16..], 0);
+        let codes = two_bit_planes(s, &bytes[16..]);
         let small = factors.bitcast::<u16x32<I>>() & 15;
         Unpacked {
             codes: fours!(|four| (codes[four].bitcast::<u16x32<I>>() * small).to_bytes()),
@@ -84,28 +88,25 @@ impl Quantised for Q2K {
 pub struct Q3K;
 
 impl Quantised for Q3K {
+    type Scheme = Signed<3>;
     const FORMAT: Format = Format::Q3K;
-    const SCHEME: Scheme = Scheme::Signed;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
-        let (tops, lows) = (
-            one_bit_planes(s, bytes, 2),
-            two_bit_planes(s, &bytes[32..], 0),
-        );
+        let (tops, lows) = (one_bit_planes(s, bytes, 2), two_bit_planes(s, &bytes[32..]));
         let last = &bytes[94..];
         let low = pick_bits(s, last, lanes!(|g| (16 + g % 8 * 8 + g / 8 * 4) as u32), 4);
         let high = pick_bits(s, last, lanes!(|g| (80 + g % 4 * 8 + g / 4 * 2) as u32), 2);
         let scales = (floats(high << 4 | low) - 32.0) * f16_at(s, bytes, 108);
-        centred(s, fours!(|four| tops[four] | lows[four]), 4, scales)
+        centred::<I, Self>(s, fours!(|four| tops[four] | lows[four]), 4, scales)
     }
 }
 
 pub struct Q4K;
 
 impl Quantised for Q4K {
+    type Scheme = AffinePairs<4>;
     const FORMAT: Format = Format::Q4K;
-    const SCHEME: Scheme = Scheme::AffinePairs;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
@@ -117,8 +118,8 @@ impl Quantised for Q4K {
 pub struct Q5K;
 
 impl Quantised for Q5K {
+    type Scheme = AffinePairs<5>;
     const FORMAT: Format = Format::Q5K;
-    const SCHEME: Scheme = Scheme::AffinePairs;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
@@ -132,17 +133,30 @@ impl Quantised for Q5K {
 pub struct Q6K;
 
 impl Quantised for Q6K {
+    type Scheme = Signed<6>;
     const FORMAT: Format = Format::Q6K;
-    const SCHEME: Scheme = Scheme::Signed;
 
     #[inline(always)]
     fn unpack<I: Isa>(s: I, bytes: &[u8], _: Place) -> Unpacked<I> {
-        let (early, late): (u8x64<I>, u8x64<I>) = (load(s, bytes), load(s, &bytes[64..]));
-        let lows = deal([early, lowered(early), late, lowered(late)]);
-        let tops = two_bit_planes(s, &bytes[128..], 4);
+        let codes = fours!(|quarter| {
+            let lows = as_lanes(load(s, &bytes[quarter / 2 * 64..])) >> (quarter as u32 % 2 * 4);
+            let tops: u8x32<I> = load(s, &bytes[128 + quarter / 2 * 32..]);
+            let from = [
+                lanes!(|lane| lane as u32 / 8 * 2),
+                lanes!(|lane| lane as u32 / 8 * 2 + 4),
+            ][quarter % 2];
+            lows.to_bytes() & 15
+                | s.extract(
+                    tops.combine(tops),
+                    Field {
+                        from,
+                        bits: 2,
+                        to: 4,
+                    },
+                )
+        });
         let factors = spread(s, load(s, &bytes[192..]), lanes!(|lane| lane as u32));
         let factors: f32x16<I> = (factors.cast_signed() >> 24).to_float();
-        let codes = fours!(|four| lows[four] & 15 | tops[four]);
-        centred(s, codes, 32, factors * f16_at(s, bytes, 208))
+        centred::<I, Self>(s, s.deal(codes), 32, factors * f16_at(s, bytes, 208))
     }
 }

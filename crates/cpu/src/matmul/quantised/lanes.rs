@@ -2,27 +2,13 @@
 
 use rorqual_ops::rounding::E2M1;
 
-use super::Unpacked;
+use super::{Quantised, Unpacked, bias};
 use crate::simd::*;
 
 /// A run's bytes in the order of [`Unpacked::codes`].
 pub type Codes<I> = [u8x64<I>; 4];
 
-/// `[body; 4]`, for each of a group's fours in turn.
-macro_rules! fours {
-    (|$four:ident| $body:expr) => {
-        fours!($four, $body, 0 1 2 3)
-    };
-    ($four:ident, $body:expr, $($index:literal)*) => {
-        [$({
-            let $four: usize = $index;
-            $body
-        }),*]
-    };
-}
-pub(super) use fours;
-
-/// From signed codes that have [`Isa::CODE_BIAS`] already.
+/// From signed codes that have their bias already.
 #[inline(always)]
 pub fn signed<I: Isa>(s: I, codes: Codes<I>, scales: f32x16<I>) -> Unpacked<I> {
     let minimums = f32x16::splat(s, 0.0);
@@ -35,9 +21,14 @@ pub fn signed<I: Isa>(s: I, codes: Codes<I>, scales: f32x16<I>) -> Unpacked<I> {
 
 /// From codes that are stored plus `offset`.
 #[inline(always)]
-pub fn centred<I: Isa>(s: I, codes: Codes<I>, offset: u8, scales: f32x16<I>) -> Unpacked<I> {
-    let bias = I::CODE_BIAS.wrapping_sub(offset);
-    signed(s, fours!(|four| codes[four] + bias), scales)
+pub fn centred<I: Isa, F: Quantised>(
+    s: I,
+    codes: Codes<I>,
+    offset: u8,
+    scales: f32x16<I>,
+) -> Unpacked<I> {
+    let change = bias::<I, F>().wrapping_sub(offset);
+    signed(s, fours!(|four| codes[four] + change), scales)
 }
 
 /// From small codes, and for each pair of lanes its scale and then its minimum.
@@ -52,43 +43,25 @@ pub fn affine<I: Isa>(s: I, codes: Codes<I>, both: f32x16<I>) -> Unpacked<I> {
 
 /// From nibbles that choose among signed `levels`.
 #[inline(always)]
-pub fn levelled<I: Isa>(
+pub fn levelled<I: Isa, F: Quantised>(
     s: I,
     nibbles: Codes<I>,
     levels: [i8; 16],
     scales: f32x16<I>,
 ) -> Unpacked<I> {
-    let codes = fours!(|four| translate(s, levels, nibbles[four]));
+    let codes = fours!(|four| translate(s, levels, bias::<I, F>(), nibbles[four]));
     signed(s, codes, scales)
 }
 
-/// Looks up the low nibble of each byte, and adds [`Isa::CODE_BIAS`].
+/// Looks up the low nibble of each byte, and adds `bias`.
 #[inline(always)]
-pub fn translate<I: Isa>(s: I, levels: [i8; 16], nibbles: u8x64<I>) -> u8x64<I> {
+pub fn translate<I: Isa>(s: I, levels: [i8; 16], bias: u8, nibbles: u8x64<I>) -> u8x64<I> {
     let levels = u8x16::load_array(s, bytemuck::cast(levels));
-    s.translate(levels + I::CODE_BIAS, nibbles)
+    s.translate(levels + bias, nibbles)
 }
 
 /// Twice the value of each E2M1 code, which makes it an integer.
 pub const DOUBLED_E2M1: [i8; 16] = lanes!(|code| (2.0 * E2M1[code]) as i8);
-
-/// From 32 fours of bytes: the first and the second, and then the third and the last, of every 16
-/// bytes. Each takes up half a vector.
-#[inline(always)]
-pub fn deal_two<I: Isa>(low: u8x64<I>, high: u8x64<I>) -> (u32x16<I>, u32x16<I>) {
-    let (even, odd) = as_lanes(low).deinterleave(as_lanes(high));
-    even.deinterleave(odd)
-}
-
-/// Takes a run's bytes from the order of their columns to that of [`Codes`].
-#[inline(always)]
-pub fn deal<I: Isa>([a, b, c, d]: [u8x64<I>; 4]) -> Codes<I> {
-    let early = as_lanes(a).deinterleave(as_lanes(b));
-    let late = as_lanes(c).deinterleave(as_lanes(d));
-    let (first, third) = early.0.deinterleave(late.0);
-    let (second, last) = early.1.deinterleave(late.1);
-    fours!(|four| [first, second, third, last][four].to_bytes())
-}
 
 /// Orders for [`shuffle`] that fill each pair of lanes with its first, or with its second.
 const EVEN_LANES: [u8; 16] = lanes!(|byte| (byte / 8 * 8 + byte % 4) as u8);
@@ -134,7 +107,7 @@ pub fn halves<I: Isa>(bytes: u8x32<I>) -> u32x16<I> {
 
 #[inline(always)]
 pub fn u16_at(bytes: &[u8], at: usize) -> u16 {
-    u16::from_le_bytes([bytes[at], bytes[at + 1]])
+    bytemuck::pod_read_unaligned(&bytes[at..at + 2])
 }
 
 #[inline(always)]
