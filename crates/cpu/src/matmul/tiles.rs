@@ -20,6 +20,8 @@ pub(super) type Tile<V> = [[V; PANEL / LANES]; MOST_TOKENS];
 
 /// A product that can be made one tile at a time.
 trait Product<I: Isa> {
+    const TOKENS: usize;
+
     /// The sums of `tokens` from `first` on, over [`Isa::TILE_VECTORS`] from lane `at` on.
     /// `tokens` is a constant once this is inlined.
     fn tile(&self, s: I, first: usize, tokens: usize, at: usize) -> Tile<f32x16<I>>;
@@ -38,9 +40,9 @@ fn fill_lines<I: Isa>(s: I, product: &impl Product<I>, first: usize, lines: &mut
 }
 
 #[inline(always)]
-fn each_tile<I: Isa>(
+fn each_tile<I: Isa, P: Product<I>>(
     s: I,
-    product: impl Product<I>,
+    product: P,
     tokens: usize,
     mut sink: impl FnMut(usize, &[Line]),
 ) {
@@ -48,13 +50,13 @@ fn each_tile<I: Isa>(
     let mut first = 0;
     while first < tokens {
         let left = tokens - first;
-        if left > FEW_TOKENS || I::TILE_TOKENS <= FEW_TOKENS {
-            fill_lines(s, &product, first, &mut lines[..I::TILE_TOKENS]);
+        if left > FEW_TOKENS || P::TOKENS <= FEW_TOKENS {
+            fill_lines(s, &product, first, &mut lines[..P::TOKENS]);
         } else {
             fill_lines(s, &product, first, &mut lines[..FEW_TOKENS]);
         }
-        sink(first, &lines[..left.min(I::TILE_TOKENS)]);
-        first += I::TILE_TOKENS;
+        sink(first, &lines[..left.min(P::TOKENS)]);
+        first += P::TOKENS;
     }
 }
 
@@ -64,6 +66,8 @@ struct FloatProduct<'a> {
 }
 
 impl<I: Isa> Product<I> for FloatProduct<'_> {
+    const TOKENS: usize = I::FLOAT_TILE_TOKENS;
+
     #[inline(always)]
     fn tile(&self, s: I, first: usize, tokens: usize, at: usize) -> Tile<f32x16<I>> {
         let panel = self.panel.columns(at..at + I::TILE_VECTORS * LANES);
@@ -195,6 +199,8 @@ impl<D: Integers, S: Scheme> CodedProduct<'_, D, S> {
 }
 
 impl<I: Isa, D: Integers, S: Scheme> Product<I> for CodedProduct<'_, D, S> {
+    const TOKENS: usize = I::TILE_TOKENS;
+
     #[inline(always)]
     fn tile(&self, s: I, first: usize, tokens: usize, at: usize) -> Tile<f32x16<I>> {
         let mut rows: [&[Run]; MOST_TOKENS] = Default::default();

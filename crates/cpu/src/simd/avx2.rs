@@ -111,6 +111,7 @@ fn products(s: Avx2, range: CodeRange, mut codes: Words, mut inputs: Words) -> i
 }
 
 impl Isa for Avx2 {
+    const FLOAT_TILE_TOKENS: usize = 6;
     const FETCHES_SINGLY: bool = true;
 
     /// Codes of eight bits would saturate, so they hand their signs to the inputs instead.

@@ -13,6 +13,7 @@ pub struct Field {
 
 /// What the codes of a product can be. The narrower they are, the quicker it is on some machines.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(any(target_arch = "x86_64", test)), expect(dead_code))]
 pub struct CodeRange {
     /// Signed codes lie within half of `2^bits` of zero, and the others are under `2^bits`.
     pub signed: bool,
@@ -35,6 +36,9 @@ pub trait Isa: Simd {
     /// A product keeps this many vectors of sums in registers for each of [`Isa::TILE_TOKENS`].
     const TILE_VECTORS: usize = 1;
     const TILE_TOKENS: usize = 4;
+
+    /// The same for floats, which need fewer registers besides.
+    const FLOAT_TILE_TOKENS: usize = Self::TILE_TOKENS;
 
     /// Whether the speed is worth compiling a format's unpacking into a product of its own.
     const FUSES: bool = true;
