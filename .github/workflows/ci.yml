@@ -14,7 +14,7 @@ concurrency:
   cancel-in-progress: true
 
 env:
-  RUSTUP_TOOLCHAIN: "1.96.0"
+  RUSTUP_TOOLCHAIN: "1.100.1"
   MACOSX_DEPLOYMENT_TARGET: "13.0"
 
 jobs:

@@ -211,7 +211,7 @@ impl Codec {
             }
             Format::Template(template) => {
                 for turn in template.turns(&template.render(chat)?, tokenizer) {
-                    add(&mut tokens, turn, shield::encode)?;
+                    add(&mut tokens, turn, Tokenizer::encode_covered)?;
                 }
             }
             Format::None => return Err(no_template()),

@@ -11,8 +11,6 @@ pub enum Error {
     UnsupportedTokenizer(String),
     #[error("the text cannot be tokenized: {0}")]
     Encode(String),
-    #[error("the text has over {0} blank characters in a row; shorten that run")]
-    LongBlank(usize),
     #[error("{0}, so it cannot chat; use --raw to continue plain text")]
     NoChat(String),
     #[error("the model's chat template failed ({0}); use --raw to write the prompt yourself")]

@@ -1,6 +1,5 @@
 //! Text to tokens and back: tokenizers, chat formats, streamed replies and grammars.
 
-mod byte_level;
 mod calls;
 mod codec;
 mod decoder;

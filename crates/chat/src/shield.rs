@@ -1,8 +1,8 @@
 //! Keeps a user's text from turning into special tokens on its way through a template.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Result, Tokenizer};
+use crate::Tokenizer;
 
 /// Breaks each possible spelling until the template's own tokens have been found.
 const MARK: char = '\u{10ffff}';
@@ -10,6 +10,8 @@ const ESCAPE: char = '\u{10fffe}';
 /// How those two travel when the text itself has them. They are restored in this order.
 const ESCAPED: [(char, &str); 2] = [(MARK, "\u{10fffe}0"), (ESCAPE, "\u{10fffe}1")];
 
+/// The default has no openers, and so only escapes the two reserved characters.
+#[derive(Default)]
 pub(crate) struct Shield {
     /// The characters that begin special tokens.
     openers: Vec<char>,
@@ -55,15 +57,11 @@ pub(crate) fn uncover(prompt: &str) -> String {
     ESCAPED.into_iter().fold(prompt.replace(MARK, ""), restore)
 }
 
-/// Encodes a prompt that holds covered text.
-pub(crate) fn encode(tokenizer: &Tokenizer, prompt: &str) -> Result<Vec<u32>> {
-    tokenizer.encode_edited(prompt, |piece| {
-        piece.filter(|c| c != MARK);
-        if piece.get().contains(ESCAPE) {
-            for (c, escaped) in ESCAPED {
-                piece.replace(escaped, &c.to_string())?;
-            }
-        }
-        Ok(())
-    })
+/// [`uncover`] as a tokenizer's normalizers, which run once it has found the special tokens.
+pub(crate) fn normalizers() -> impl Iterator<Item = Value> {
+    let restored = ESCAPED.map(|(c, escaped)| (escaped.to_owned(), c.to_string()));
+    let steps = [(MARK.to_string(), String::new())]
+        .into_iter()
+        .chain(restored);
+    steps.map(|(from, to)| json!({"type": "Replace", "pattern": {"String": from}, "content": to}))
 }

@@ -3,7 +3,8 @@
 use std::fmt::Write;
 
 use deepseek_recipe_core::json::stringify_python_style as python;
-use minijinja::value::Kwargs;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind, context};
 use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
@@ -47,7 +48,7 @@ impl Template {
     pub fn turns<'a>(&self, prompt: &'a str, tokenizer: &Tokenizer) -> Vec<&'a str> {
         let end = self.eos.as_deref().and_then(|eos| tokenizer.special(eos));
         let end = end.and_then(|id| tokenizer.added(id));
-        let end = end.filter(|token| !(token.lstrip || token.normalized || token.single_word));
+        let end = end.filter(|token| !(token.lstrip || token.single_word));
         let cuts = end
             .iter()
             .flat_map(|end| prompt.match_indices(&end.content));
@@ -60,8 +61,12 @@ impl Template {
     /// The prompt, in which the chat's own text is covered by the shield.
     pub fn render(&self, chat: &Chat) -> Result<String> {
         let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
+        environment.set_syntax(
+            SyntaxConfig::builder()
+                .trim_blocks(true)
+                .lstrip_blocks(true)
+                .build()?,
+        );
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", raise_exception);
@@ -81,9 +86,9 @@ impl Template {
         let tool = |tool: &Tool| json!({"type": "function", "function": self.shield.cover_json(&tool.definition())});
         let tools: Vec<Value> = chat.declared_tools().into_iter().map(tool).collect();
         let variables = context! {
-            messages => self.messages(chat, messages),
+            messages => Serde(self.messages(chat, messages)),
             add_generation_prompt => true,
-            tools => (self.declares_tools && !tools.is_empty()).then_some(tools),
+            tools => Serde((self.declares_tools && !tools.is_empty()).then_some(tools)),
             documents => (),
             bos_token => or_undefined(self.bos.as_deref()),
             eos_token => or_undefined(self.eos.as_deref()),

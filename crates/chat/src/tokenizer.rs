@@ -1,37 +1,72 @@
 //! Text to token ids, and token ids to bytes.
 
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
 use rorqual_checkpoint::TokenizerSource;
-use tokenizers::{
-    AddedToken, AddedVocabulary, DecoderWrapper, Model, NormalizedString, OffsetReferential,
-    OffsetType, PreTokenizedString, PreTokenizer,
-};
+use serde::Deserialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+use tokenizers::EncodeOptions;
+use tokenizers::pipeline::Model;
 
-use crate::byte_level::{self, Words};
 use crate::decoder::{THINK_END, THINK_START};
+use crate::shield::{self, Shield};
 use crate::{Error, Result};
 
-/// The regex engine gives up, with a panic, on a few times this much backtracking.
-const LONGEST_BLANK: usize = 1 << 21;
+/// A token that is matched whole.
+#[derive(Deserialize)]
+pub(crate) struct AddedToken {
+    pub content: String,
+    /// Whether it is a control token, which adds nothing to a reply.
+    special: bool,
+    pub lstrip: bool,
+    pub single_word: bool,
+}
 
 /// A model's vocabulary, and its rules for cutting text. Clones share them.
 #[derive(Clone)]
 pub struct Tokenizer {
-    inner: Arc<tokenizers::Tokenizer>,
-    words: Option<Arc<Words>>,
+    inner: tokenizers::Tokenizer,
+    added: Arc<HashMap<u32, AddedToken>>,
+    added_ids: Arc<HashMap<String, u32>>,
     /// Whether text begins with BOS, unless the model's settings say otherwise.
     pub(crate) wants_bos: bool,
 }
 
 impl Tokenizer {
-    pub(crate) fn new(inner: tokenizers::Tokenizer, wants_bos: bool) -> Self {
-        Self {
-            words: inner.get_pre_tokenizer().and_then(Words::of).map(Arc::new),
-            inner: Arc::new(inner),
-            wants_bos,
+    /// From a `tokenizer.json` of version 2.0.
+    ///
+    /// The library gets it with two changes. Every added token is special, so that plain text can
+    /// pass them all by. And all are found before normalising, which begins by lifting the shield.
+    pub(crate) fn parse(json: &str) -> tokenizers::Result<Self> {
+        let mut parts: BTreeMap<&str, &RawValue> = serde_json::from_str(json)?;
+        let part = |name| parts.get(name).map_or("null", |part| part.get());
+        let tokens: Option<Vec<Value>> = serde_json::from_str(part("added_tokens"))?;
+        let own_normalizer: Option<Value> = serde_json::from_str(part("normalizer"))?;
+
+        let (mut tokens, mut declared) = (tokens.unwrap_or_default(), Vec::new());
+        for token in &mut tokens {
+            declared.push(AddedToken::deserialize(&*token)?);
+            token["special"] = true.into();
+            token["normalized"] = false.into();
         }
+        let steps = Vec::from_iter(shield::normalizers().chain(own_normalizer));
+        let normalizer = to_raw_value(&json!({"type": "Sequence", "normalizers": steps}))?;
+        let tokens = to_raw_value(&tokens)?;
+        parts.extend([("added_tokens", &*tokens), ("normalizer", &*normalizer)]);
+        let inner = tokenizers::from_json(&serde_json::to_string(&parts)?)?;
+
+        let numbered = |token: AddedToken| Some((inner.token_to_id(&token.content)?, token));
+        let added = HashMap::from_iter(declared.into_iter().filter_map(numbered));
+        let ids = added.iter().map(|(&id, token)| (token.content.clone(), id));
+        Ok(Self {
+            added_ids: Arc::new(ids.collect()),
+            added: Arc::new(added),
+            wants_bos: inner.get_post_processor().single().n_special() > 0,
+            inner,
+        })
     }
 
     pub fn load(source: &TokenizerSource) -> Result<Self> {
@@ -44,30 +79,37 @@ impl Tokenizer {
     /// Reads a `tokenizer.json`.
     pub fn from_file(path: &Path) -> Result<Self> {
         let json = rorqual_checkpoint::read_text(path)?;
-        let parse = || -> tokenizers::Result<_> {
-            let mut inner: tokenizers::Tokenizer = json.parse()?;
-            inner.with_padding(None).with_truncation(None)?;
-            let wants_bos = !inner.encode_fast("", true)?.is_empty();
-            Ok(Self::new(inner, wants_bos))
-        };
+        let parse = || Self::parse(&tokenizers::canonicalize_str(&json)?);
         let damaged = |cause| format!("it is not a usable tokenizer ({cause})");
         Ok(parse().map_err(|cause| rorqual_checkpoint::Error::damaged(path, damaged(cause)))?)
     }
 
     /// Encodes text in which the spelling of a special token stands for that token. Adds no BOS.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.finish(self.split(self.inner.get_added_vocabulary(), text)?)
+        self.encode_covered(&Shield::default().cover(text))
     }
 
     /// Encodes text in which the spelling of a special token is only text.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        self.finish(self.split(&AddedVocabulary::new(), text)?)
+        self.encode_with(&Shield::default().cover(text), true)
+    }
+
+    /// As [`Self::encode`], for text of which a [`Shield`] has covered parts.
+    pub(crate) fn encode_covered(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, false)
+    }
+
+    fn encode_with(&self, covered: &str, plain: bool) -> Result<Vec<u32>> {
+        let options = EncodeOptions::no_specials().with_encode_special_tokens(plain);
+        let (options, mut tokens) = (options.without_padding().without_truncation(), Vec::new());
+        let encoded = self.inner.encode_into(covered, &options, &mut tokens);
+        encoded.map_err(|cause| Error::Encode(cause.to_string()))?;
+        Ok(tokens.into_iter().map(u32::from).collect())
     }
 
     /// The id of a token that the tokenizer matches whole, such as `<think>`.
     pub fn special(&self, spelling: &str) -> Option<u32> {
-        let added = self.inner.get_added_vocabulary();
-        added.get_vocab().get(spelling).copied()
+        self.added_ids.get(spelling).copied()
     }
 
     /// Appends what a token adds to a reply: nothing for a control token or an unknown id.
@@ -77,8 +119,8 @@ impl Tokenizer {
                 bytes.extend(token.content.bytes());
             }
         } else if let Some(spelling) = self.inner.id_to_token(id) {
-            if let Some(DecoderWrapper::ByteLevel(_)) = self.inner.get_decoder() {
-                bytes.extend(spelling.chars().filter_map(byte_level::byte));
+            if matches!(self.inner.get_model(), Model::BPE(model) if model.is_byte_level()) {
+                bytes.extend(spelling.chars().filter_map(spelt_byte));
             } else if let Some(byte) = fallback_byte(&spelling) {
                 bytes.push(byte);
             } else {
@@ -99,71 +141,31 @@ impl Tokenizer {
 
     /// One more than the highest id.
     pub(crate) fn size(&self) -> u32 {
-        let added = self.inner.get_added_vocabulary().get_vocab().values();
-        let plain = self.inner.get_model().get_vocab_size() as u32;
-        added.map(|id| id + 1).fold(plain, u32::max)
+        (self.inner.get_vocab(true)).fold(0, |end, (_, id)| end.max(id + 1))
     }
 
-    /// A token that is matched whole.
     pub(crate) fn added(&self, id: u32) -> Option<&AddedToken> {
-        let added = self.inner.get_added_vocabulary();
-        added.get_added_tokens_decoder().get(&id)
+        self.added.get(&id)
     }
 
     /// The spellings of the tokens that are matched whole.
     pub(crate) fn spellings(&self) -> impl Iterator<Item = &String> {
-        self.inner.get_added_vocabulary().get_vocab().keys()
+        self.added_ids.keys()
     }
 
     /// The tokens that open and close reasoning.
     pub(crate) fn think_markers(&self) -> Option<[u32; 2]> {
         Some([self.special(THINK_START)?, self.special(THINK_END)?])
     }
-
-    /// As [`Self::encode`], but edits the text between the special tokens once they are found.
-    pub(crate) fn encode_edited(
-        &self,
-        text: &str,
-        edit: impl Fn(&mut NormalizedString) -> tokenizers::Result<()>,
-    ) -> Result<Vec<u32>> {
-        let mut pieces = self.split(self.inner.get_added_vocabulary(), text)?;
-        pieces.normalize(edit).map_err(failed)?;
-        self.finish(pieces)
-    }
-
-    /// Finds the tokens of `added`, and normalises the text between them.
-    fn split(&self, added: &AddedVocabulary, text: &str) -> Result<PreTokenizedString> {
-        let mut blanks = text.split(|c: char| !c.is_whitespace());
-        if blanks.any(|run| run.chars().count() > LONGEST_BLANK) {
-            return Err(Error::LongBlank(LONGEST_BLANK));
-        }
-        Ok(added.extract_and_normalize(self.inner.get_normalizer(), text))
-    }
-
-    /// Encodes the text that [`Self::split`] left.
-    fn finish(&self, mut pieces: PreTokenizedString) -> Result<Vec<u32>> {
-        if let (None, Some(pre_tokenizer)) = (&self.words, self.inner.get_pre_tokenizer()) {
-            pre_tokenizer.pre_tokenize(&mut pieces).map_err(failed)?;
-        }
-        let (model, mut ids) = (self.inner.get_model(), Vec::new());
-        let id = |token: &tokenizers::Token| token.id;
-        for (text, _, added) in pieces.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-            match (added, &self.words) {
-                (Some(tokens), _) => ids.extend(tokens.iter().map(id)),
-                (None, Some(words)) => words.encode(model, text, &mut ids).map_err(failed)?,
-                (None, None) => ids.extend(model.tokenize(text).map_err(failed)?.iter().map(id)),
-            }
-        }
-        Ok(ids)
-    }
 }
 
-fn failed(cause: tokenizers::Error) -> Error {
-    Error::Encode(cause.to_string())
+/// A byte-level vocabulary spells a printable byte as itself, and the others in turn from U+0100.
+fn spelt_byte(c: char) -> Option<u8> {
+    let mut unprintable = (0..=0x20).chain(0x7f..=0xa0).chain([0xad]);
+    (u8::try_from(c).ok()).or_else(|| unprintable.nth(c as usize - 0x100))
 }
 
 /// SentencePiece spells a byte as `<0x0A>`.
 fn fallback_byte(spelling: &str) -> Option<u8> {
-    let digits = spelling.strip_prefix("<0x")?.strip_suffix('>')?;
-    u8::from_str_radix(digits, 16).ok()
+    u8::from_str_radix(spelling.strip_circumfix("<0x", '>')?, 16).ok()
 }

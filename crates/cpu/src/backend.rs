@@ -95,7 +95,7 @@ impl Cpu {
             Op::Pick(pick) => Some(rows_of(pick.logits)),
             _ => None,
         });
-        let faults: Vec<_> = (0..rows).map(|_| AtomicBool::new(false)).collect();
+        let faults = Vec::from_fn(rows, |_| AtomicBool::new(false));
         let picks: Vec<_> = (0..picked.unwrap_or(0))
             .map(|_| AtomicU32::new(0))
             .collect();

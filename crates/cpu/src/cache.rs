@@ -120,10 +120,14 @@ fn unpack_row<I: Isa>(s: I, format: CacheFormat, packed: &[u8], row: &mut [f32])
         }
         CacheFormat::Fp4Fine => {
             let (codes, scales) = packed.split_at(row.len() / 2);
-            let pairs = row.chunks_exact_mut(2 * LANES).zip(scales.chunks_exact(2));
-            for ((pair, scales), codes) in pairs.zip(codes.chunks_exact(LANES)) {
+            let pairs = row
+                .as_chunks_mut::<{ 2 * LANES }>()
+                .0
+                .iter_mut()
+                .zip(scales.as_chunks::<2>().0);
+            for ((pair, scales), codes) in pairs.zip(codes.as_chunks::<LANES>().0) {
                 widen_e2m1(s, codes, 1.0, pair);
-                for (group, &scale) in pair.chunks_exact_mut(LANES).zip(scales) {
+                for (group, &scale) in pair.as_chunks_mut::<LANES>().0.iter_mut().zip(scales) {
                     store(
                         load::<I, f32x16<I>>(s, group) * E4M3[usize::from(scale)],
                         group,
@@ -133,8 +137,12 @@ fn unpack_row<I: Isa>(s: I, format: CacheFormat, packed: &[u8], row: &mut [f32])
         }
         CacheFormat::Fp4 => {
             let (codes, scales) = packed.split_at(row.len() / 2);
-            let groups = row.chunks_exact_mut(FP4_CACHE_GROUP).zip(scales);
-            for ((group, &scale), codes) in groups.zip(codes.chunks_exact(LANES)) {
+            let groups = row
+                .as_chunks_mut::<FP4_CACHE_GROUP>()
+                .0
+                .iter_mut()
+                .zip(scales);
+            for ((group, &scale), codes) in groups.zip(codes.as_chunks::<LANES>().0) {
                 widen_e2m1(s, codes, e8m0_to_f32(scale), group);
             }
         }

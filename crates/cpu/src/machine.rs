@@ -42,10 +42,14 @@ impl Region {
     }
 }
 
+fn system() -> System {
+    System::new().expect("only unsupported operating systems fail")
+}
+
 /// Bytes that are free or hold only cached files, within the limits of the process's control group
 /// and of those above it.
 pub fn available_memory() -> u64 {
-    let mut system = System::new();
+    let mut system = system();
     system.refresh_memory();
     let pid = Pid::from_u32(std::process::id());
     let only = ProcessesToUpdate::Some(&[pid]);
@@ -61,7 +65,7 @@ pub fn available_memory() -> u64 {
 /// units. Apple's efficiency cores are left out: they hold up the end of every operation.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let cores = performance_cores().or_else(System::physical_core_count);
+    let cores = performance_cores().or_else(|| System::physical_core_count().ok());
     cores.map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
@@ -81,7 +85,7 @@ fn performance_cores() -> Option<usize> {
 }
 
 pub fn processor_name() -> String {
-    let mut system = System::new();
+    let mut system = system();
     system.refresh_cpu_list(CpuRefreshKind::nothing());
     let brand = system.cpus().first().map(|cpu| cpu.brand().trim());
     let brand = brand.filter(|brand| !brand.is_empty());

@@ -54,7 +54,7 @@ impl Stretch {
             })
         };
         let take = |both| split(both).map(|(_, left)| Self::encode(left));
-        let before = self.0.fetch_update(Acquire, Relaxed, take).ok()?;
+        let before = self.0.try_update(Acquire, Relaxed, take).ok()?;
         split(before).map(|(claimed, _)| claimed)
     }
 }
@@ -231,7 +231,7 @@ mod tests {
     fn each_task_runs_once_whether_workers_spin_or_sleep() {
         let mut pool = Pool::new(4).unwrap();
         for tasks in 0..300 {
-            let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+            let runs = Vec::from_fn(tasks, |_| AtomicUsize::new(0));
             pool.run(tasks, &|share, thread| {
                 assert!(thread < 4);
                 for count in &runs[share] {

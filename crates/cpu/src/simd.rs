@@ -10,7 +10,7 @@ mod avx2;
 mod avx512;
 mod isa;
 #[cfg(target_arch = "aarch64")]
-mod neon;
+pub mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -111,7 +111,9 @@ macro_rules! vectorized {
             $crate::simd::Token::Avx2($s) => $crate::simd::vectorized!(@on $s, $body),
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Token::Neon($s) | $crate::simd::Token::I8mm($s, _) => {
-                $crate::simd::vectorized!(@on $s, $body)
+                let body = std::convert::identity(#[inline(always)] move || $body);
+                // SAFETY: these tokens are made only where there are dot products.
+                unsafe { $crate::simd::neon::vectorize(body) }
             }
             $crate::simd::Token::Portable($s) => $crate::simd::vectorized!(@on $s, $body),
         }

@@ -96,6 +96,8 @@ fn is_loopback(address: IpAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[test]
@@ -109,14 +111,8 @@ mod tests {
             assert!(Access::default().check(local.parse().unwrap()).is_ok());
         }
         for open in ["0.0.0.0", "::", "192.0.2.1"].map(|it| it.parse().unwrap()) {
-            assert!(matches!(
-                access(None, false).check(open),
-                Err(Error::NoKey(_))
-            ));
-            assert!(matches!(
-                access(Some(""), false).check(open),
-                Err(Error::BadKey)
-            ));
+            assert_matches!(access(None, false).check(open), Err(Error::NoKey(_)));
+            assert_matches!(access(Some(""), false).check(open), Err(Error::BadKey));
             let [keyed, waived] = [access(Some("k"), false), access(None, true)];
             assert!(keyed.check(open).is_ok() && waived.check(open).is_ok());
             assert!(keyed.goes_by(b"box.example:8080", open));

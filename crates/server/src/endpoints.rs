@@ -1,6 +1,5 @@
 //! The routes, and what stands in front of all of them.
 
-use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -233,7 +232,7 @@ fn stream_events(
     };
     let done = matches!(api, Api::Chat | Api::Completions).then(|| Event::default().data("[DONE]"));
     let events = stream::iter(first).chain(later.flatten()).map(event);
-    Sse::new(events.chain(stream::iter(done)).map(Ok::<_, Infallible>)).into_response()
+    Sse::new(events.chain(stream::iter(done)).map(Ok::<_, !>)).into_response()
 }
 
 async fn count_tokens(State(server): Shared, body: Body) -> Response {

@@ -29,12 +29,13 @@ impl Compiler {
                 _ => bytes,
             }
         };
-        let words: Vec<Vec<u8>> = (0..tokenizer.size()).map(spell).collect();
-        let stops = Vec::from_iter(stops.iter().copied().filter(|&id| id < tokenizer.size()));
+        let size = tokenizer.size();
+        let words: Vec<Vec<u8>> = (0..size).map(spell).collect();
+        let stops = Vec::from_iter(stops.iter().copied().filter(|&id| id < size));
         let &eos = stops
             .first()
             .ok_or("the model has no token that ends a reply")?;
-        let trie = TokTrie::from(&TokRxInfo::new(tokenizer.size(), eos), &words);
+        let trie = TokTrie::from(&TokRxInfo::new(size, eos), &words);
         let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&stops)));
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(brief)?;
         // Its logs and long errors would quote the request and the reply.

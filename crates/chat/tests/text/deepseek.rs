@@ -257,7 +257,8 @@ fn token_ids_equal_those_of_deepseeks_library() {
         else {
             continue;
         };
-        let tokenizer = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+        let tokenizer =
+            tokenizers_reference::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
         let tokenizer = PromptTokenizer::new(&tokenizer);
         let expected = match kind {
             Kind::V4 => DeepseekV4Encoding::new()

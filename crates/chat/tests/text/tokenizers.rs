@@ -47,7 +47,7 @@ fn converted(path: &Path, pre: &str) -> GgufVocabulary {
 fn awkward_texts() -> Vec<String> {
     let pieces: Vec<&str> =
         "the| whale|'s|'LL| |   |\n|\r\n|\t|7|2027|½|٣|.|...|$x|_a|鲸鱼|くじら|クジラ\
-        |고래|é|e\u{301}|😀|\u{a0}|\u{0}|\u{ad}|<think>|<｜User｜>|<fim"
+        |고래|é|e\u{301}|😀|\u{a0}|\u{0}|\u{ad}|\u{10ffff}|\u{10fffe}0|<think>|<｜User｜>|<fim"
             .split('|')
             .collect();
     let mut rng = fastrand::Rng::with_seed(1);
@@ -66,7 +66,7 @@ fn json_and_gguf_give_the_reference_ids() {
         let Some(path) = data(&format!("tokenizers/{name}/tokenizer.json")) else {
             continue;
         };
-        let reference = ::tokenizers::Tokenizer::from_file(&path).unwrap();
+        let reference = tokenizers_reference::Tokenizer::from_file(&path).unwrap();
         let json = Tokenizer::from_file(&path).unwrap();
         let gguf = Tokenizer::from_gguf(&converted(&path, pre)).unwrap();
         for text in awkward_texts() {
@@ -109,21 +109,58 @@ fn unusual_pre_tokenizers_give_the_reference_ids_too() {
     }
     let mut file = read_json(&path);
     let edited = tempfile::NamedTempFile::new().unwrap();
-    for (first, add_prefix_space) in [
-        (split(json!({"Regex": "e*"}), "Isolated", false), false),
-        (split(json!({"Regex": "e"}), "Isolated", false), true),
-        (split(json!({"Regex": "e"}), "Removed", true), false),
-        (split(json!({"String": "."}), "Isolated", false), false),
+    for first in [
+        split(json!({"Regex": "e*"}), "Isolated", false),
+        split(json!({"Regex": "e"}), "Removed", true),
+        split(json!({"String": "."}), "Isolated", false),
     ] {
-        let steps = &mut file["pre_tokenizer"]["pretokenizers"];
-        steps[0] = first;
-        steps[1]["add_prefix_space"] = add_prefix_space.into();
+        file["pre_tokenizer"]["pretokenizers"][0] = first;
         std::fs::write(&edited, file.to_string()).unwrap();
-        let reference = ::tokenizers::Tokenizer::from_file(&edited).unwrap();
+        let reference = tokenizers_reference::Tokenizer::from_file(&edited).unwrap();
         let text = "Sleeper sharks keep... 12 teeth.<|im_end|>See?";
         let ids = Tokenizer::from_file(edited.path()).unwrap().encode(text);
         let expected = reference.encode_fast(text, false).unwrap();
         assert_eq!(ids.unwrap(), expected.get_ids());
+    }
+
+    // A space before each word is one thing that the library cannot do.
+    file["pre_tokenizer"]["pretokenizers"][1]["add_prefix_space"] = true.into();
+    std::fs::write(&edited, file.to_string()).unwrap();
+    let message = Tokenizer::from_file(edited.path())
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(message.contains("add_prefix_space"), "{message}");
+}
+
+#[test]
+fn sentence_piece_files_put_their_spaces_where_the_reference_does() {
+    let added = json!({"id": 5, "content": "<s>", "special": true, "normalized": false, "lstrip": false, "rstrip": false, "single_word": false});
+    let model = json!({"type": "BPE", "vocab": {"▁": 0, "a": 1, "▁a": 2, "b": 3, "\u{10ffff}": 4}, "merges": ["▁ a"]});
+    let prepend = json!({"type": "Prepend", "prepend": "▁"});
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let metaspace = |scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (key, step) in [
+        (
+            "normalizer",
+            json!({"type": "Sequence", "normalizers": [prepend, replace]}),
+        ),
+        ("pre_tokenizer", metaspace("first")),
+        ("pre_tokenizer", metaspace("always")),
+    ] {
+        let json = json!({"version": "1.0", "added_tokens": [added], "model": model, key: step});
+        std::fs::write(&file, json.to_string()).unwrap();
+        let reference = tokenizers_reference::Tokenizer::from_file(&file).unwrap();
+        let tokenizer = Tokenizer::from_file(file.path()).unwrap();
+        for text in ["a<s>a b", "<s>ab<s> a", "\u{10ffff}a<s>\u{10ffff}"] {
+            let expected = reference.encode_fast(text, false).unwrap();
+            assert_eq!(
+                tokenizer.encode(text).unwrap(),
+                expected.get_ids(),
+                "{step}: {text}"
+            );
+        }
     }
 }
 
@@ -146,8 +183,13 @@ fn unknown_or_damaged_vocabularies_are_refused_by_name() {
 }
 
 #[test]
-fn a_blank_too_long_for_the_regex_engine_is_refused() {
-    let tokenizer = Tokenizer::from_gguf(&byte_vocabulary()).unwrap();
-    let message = tokenizer.encode(&" ".repeat(3 << 20)).unwrap_err();
-    assert!(message.to_string().contains("blank"), "{message}");
+fn a_run_of_millions_of_blanks_is_encoded() {
+    let Some(path) = data("tokenizers/v4/tokenizer.json") else {
+        return;
+    };
+    let text = " ".repeat(8 << 20) + "a";
+    let gguf = Tokenizer::from_gguf(&converted(&path, "joyai-llm"));
+    for tokenizer in [Tokenizer::from_file(&path).unwrap(), gguf.unwrap()] {
+        assert!(decode(&tokenizer, &tokenizer.encode(&text).unwrap()) == text);
+    }
 }

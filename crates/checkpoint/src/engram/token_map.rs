@@ -4,7 +4,9 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use tokenizers::{NormalizedString, Normalizer, Tokenizer, normalizers::StripAccents};
+use tokenizers::normalizers::{Lowercase, NFD, NFKC, StripAccents};
+use tokenizers::pipeline::Normalize;
+use tokenizers::{DecodeOptions, Tokenizer};
 
 use crate::text::{ENGRAM_TOKEN_MAP, TOKENIZER};
 use crate::{Error, Result, Source, files};
@@ -55,26 +57,31 @@ fn of_folder(source: &Source, vocabulary: usize) -> Result<Vec<u32>> {
 
 fn of_tokenizer(path: &Path) -> Result<Vec<u32>> {
     let damaged = |cause: tokenizers::Error| Error::damaged(path, cause.to_string());
-    let tokenizer: Tokenizer = files::read_text(path)?.parse().map_err(damaged)?;
-    let mut ids = HashMap::new();
+    let tokenizer = tokenizers::from_str(&files::read_text(path)?).map_err(damaged)?;
+    let (mut ids, accents) = (HashMap::new(), StripAccents::new());
     let id_of = |token| {
         let next = ids.len() as u32;
-        Ok(*ids.entry(key(&tokenizer, token)?).or_insert(next))
+        Ok(*ids.entry(key(&tokenizer, &accents, token)?).or_insert(next))
     };
-    let tokens = 0..tokenizer.get_vocab_size(true) as u32;
+    // `get_vocab_size` counts some control tokens twice.
+    let tokens = 0..tokenizer
+        .get_vocab(true)
+        .fold(0, |end, (_, id)| end.max(id + 1));
     let map: tokenizers::Result<_> = tokens.map(id_of).collect();
     map.map_err(damaged)
 }
 
-fn key(tokenizer: &Tokenizer, token: u32) -> tokenizers::Result<String> {
-    let text = tokenizer.decode(&[token], false)?;
+fn key(tokenizer: &Tokenizer, accents: &StripAccents, token: u32) -> tokenizers::Result<String> {
+    let options = DecodeOptions::default().with_skip_special_tokens(false);
+    let text = tokenizer.decode(&[token], &options)?;
     // Part of a character.
     if text.contains('\u{fffd}') {
         return Ok(tokenizer.id_to_token(token).unwrap_or(text));
     }
-    let mut folded = NormalizedString::from(&*text);
-    StripAccents.normalize(folded.nfkc().nfd())?;
-    let folded = folded.lowercase().get();
+    let mut folded = text.clone();
+    for step in [&NFKC as &dyn Normalize, &NFD, accents, &Lowercase] {
+        folded = step.normalize(&folded)?.into_owned();
+    }
     let words = folded.split([' ', '\t', '\r', '\n']);
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     Ok(match words.join(" ").trim() {

@@ -1,13 +1,16 @@
 //! The requests that a download makes.
 //!
-//! hf-hub's own downloader learns a file's size only as it starts on it, too late for a check of
-//! disk space, and fails on mirrors that send no ETag with a ranged reply.
+//! Files are listed first, with their sizes and hashes. So disk space can be checked before any
+//! is fetched, and a mirror need not send an ETag with a ranged reply.
 
 use std::io::Read;
 use std::path::{Component, Path};
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{RootCerts, TlsConfig};
 
 use super::Hub;
 
@@ -16,7 +19,16 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_LISTING_PAGES: usize = 100;
 
+/// What a file's path may not hold as it is in an address.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'/')
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_');
+
 type Result<T> = std::result::Result<T, String>;
+type Request = ureq::RequestBuilder<ureq::typestate::WithoutBody>;
+type Response = ureq::http::Response<ureq::Body>;
 
 pub struct RemoteFile {
     pub path: String,
@@ -39,16 +51,17 @@ impl<'a> Client<'a> {
         struct Revision {
             sha: String,
         }
-        let agent = ureq::builder()
-            .try_proxy_from_env(true)
-            .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
-            .timeout_connect(CONNECT_TIMEOUT)
-            .timeout_read(READ_TIMEOUT)
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+        let agent = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_per_read(Some(READ_TIMEOUT))
             .user_agent(concat!("rorqual/", env!("CARGO_PKG_VERSION")));
         let mut client = Self {
             hub,
             repository,
-            agent: agent.build(),
+            agent: agent.build().into(),
             commit: String::new(),
         };
         let url = format!(
@@ -78,7 +91,8 @@ impl<'a> Client<'a> {
         let mut files = Vec::new();
         for _ in 0..MAX_LISTING_PAGES {
             let page = self.send(self.get(&format!("{api}/tree/{}?{query}", self.commit)))?;
-            let next = page.header("link").and_then(next_query).map(str::to_owned);
+            let link = page.headers().get("link").and_then(|it| it.to_str().ok());
+            let next = link.and_then(next_query).map(str::to_owned);
             for entry in json::<Vec<Entry>>(page)? {
                 let inside = |part| matches!(part, Component::Normal(_));
                 if entry.r#type == "file" && Path::new(&entry.path).components().all(inside) {
@@ -100,43 +114,39 @@ impl<'a> Client<'a> {
     /// A file's bytes from `start` on, and where they really begin: a server may ignore the range.
     pub fn read(&self, file: &RemoteFile, start: u64) -> Result<(u64, impl Read + use<>)> {
         let (endpoint, repository) = (&self.hub.endpoint, self.repository);
-        let path = file
-            .path
-            .replace('%', "%25")
-            .replace('#', "%23")
-            .replace('?', "%3F");
+        let path = utf8_percent_encode(&file.path, ESCAPED);
         let request = self.get(&format!(
             "{endpoint}/{repository}/resolve/{}/{path}",
             self.commit
         ));
-        let response = self.send(request.set("Range", &format!("bytes={start}-")))?;
+        let response = self.send(request.header("Range", format!("bytes={start}-")))?;
         let start = if response.status() == 206 { start } else { 0 };
-        Ok((start, response.into_reader().take(file.size - start)))
+        Ok((
+            start,
+            response.into_body().into_reader().take(file.size - start),
+        ))
     }
 
-    fn get(&self, url: &str) -> ureq::Request {
+    fn get(&self, url: &str) -> Request {
         let request = self.agent.get(url);
         match &self.hub.token {
-            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
+            Some(token) => request.header("Authorization", format!("Bearer {token}")),
             None => request,
         }
     }
 
-    fn send(&self, request: ureq::Request) -> Result<ureq::Response> {
+    fn send(&self, request: Request) -> Result<Response> {
         let endpoint = &self.hub.endpoint;
         request.call().map_err(|error| match error {
-            ureq::Error::Status(status @ (401 | 403 | 404), _) => format!(
+            ureq::Error::StatusCode(status @ (401 | 403 | 404)) => format!(
                 "there is no such file or folder here, and {endpoint} answered {status}. Check \
                  the name; for a private or gated model, set HF_TOKEN"
             ),
-            ureq::Error::Status(status, _) => {
+            ureq::Error::StatusCode(status) => {
                 format!("{endpoint} answered {status}. Try again later")
             }
-            // This one's text would repeat the token.
-            error if error.kind() == ureq::ErrorKind::BadHeader => {
-                "a header is not valid. Check HF_TOKEN".to_owned()
-            }
-            error => format!("{error}. Check the connection, or name a local file or folder"),
+            ureq::Error::Http(_) => "the request is not valid. Check HF_TOKEN and HF_ENDPOINT".into(),
+            error => format!("{endpoint} cannot be reached ({error}). Check the connection, or name a local file or folder"),
         })
     }
 }
@@ -156,8 +166,11 @@ fn next_query(link: &str) -> Option<&str> {
     Some(next.split_once('?')?.1.split_once('>')?.0)
 }
 
-fn json<T: serde::de::DeserializeOwned>(response: ureq::Response) -> Result<T> {
-    let text = response.into_string().map_err(|cause| cause.to_string())?;
+fn json<T: serde::de::DeserializeOwned>(response: Response) -> Result<T> {
+    let text = response
+        .into_body()
+        .read_to_string()
+        .map_err(|cause| cause.to_string())?;
     serde_json::from_str(&text)
         .map_err(|cause| format!("the hub's answer makes no sense ({cause}). Check HF_ENDPOINT"))
 }

@@ -8,8 +8,6 @@ mod snapshot;
 
 use std::path::{Path, PathBuf};
 
-use hf_hub::{Cache, Repo};
-
 use self::client::{Client, RemoteFile};
 use self::download::Download;
 use self::name::Name;
@@ -59,15 +57,16 @@ impl Hub {
         let caches =
             || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
-        let standard = home.map(|home| Cache::new(home.join("hub")));
-        let cache = path("HF_HUB_CACHE").or_else(|| Some(standard.as_ref()?.path().clone()));
+        let cache = path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub")));
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let yes = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
-        let token = variable("HF_TOKEN").map(|token| token.trim().to_owned());
+        let saved = || std::fs::read_to_string(home?.join("token")).ok();
+        let token = variable("HF_TOKEN").or_else(saved);
+        let token = token.map(|token| token.trim().to_owned());
         Ok(Self {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             cache: cache.ok_or_else(|| Error::refused("~".as_ref(), "not found. Set HF_HOME"))?,
-            token: token.or_else(|| standard?.token()),
+            token: token.filter(|token| !token.is_empty()),
             offline: variable("HF_HUB_OFFLINE").is_some_and(yes),
         })
     }
@@ -76,8 +75,7 @@ impl Hub {
     pub fn fetch(&self, model: &str, part: Part, progress: Progress) -> Result<PathBuf> {
         let failed = |problem: &str| Error::download(model, problem);
         let name = Name::parse(model).ok_or_else(|| failed("write it as owner/name"))?;
-        let repository = Repo::model(name.repository.to_owned());
-        let folder = self.cache.join(repository.folder_name());
+        let folder = self.cache.join(name.folder());
         let newest = Snapshot::newest(&folder);
         let cached = newest.as_ref().and_then(|held| held.find(name, part));
         // Another client may have brought the weights without the chat template or the like.
@@ -113,8 +111,7 @@ impl Hub {
         progress: Progress,
     ) -> Result<PathBuf> {
         let failed = |problem| Error::download(model, problem);
-        let repository = Repo::model(name.repository.to_owned());
-        let folder = self.cache.join(repository.folder_name());
+        let folder = self.cache.join(name.folder());
         let client = Client::connect(self, name.repository, revision).map_err(failed)?;
         let files = client.files().map_err(failed)?;
         let download = Download {
@@ -122,15 +119,13 @@ impl Hub {
             snapshot: Snapshot::at(&folder, &client.commit),
             client,
             folder,
-            locks: self.cache.join(".locks").join(repository.folder_name()),
+            locks: self.cache.join(".locks").join(name.folder()),
             progress,
         };
         let path = fetch_files(&download, &files, name, part)?;
         // A tokenizer alone must not turn the cache from a commit whose weights it has.
         if part == Part::Whole || Snapshot::newest(&download.folder).is_none() {
-            let cache = Cache::new(self.cache.clone()).repo(repository);
-            let marked = cache.create_ref(&download.client.commit);
-            marked.map_err(Error::io(&download.folder))?;
+            download.snapshot.mark_newest(&download.folder)?;
         }
         Ok(path)
     }

@@ -31,6 +31,11 @@ impl<'a> Name<'a> {
             .then_some(Self { repository, tag })
     }
 
+    /// What hub clients call the repository in their cache.
+    pub fn folder(&self) -> String {
+        format!("models--{}", self.repository.replace('/', "--"))
+    }
+
     /// The shards of the one GGUF model among `files` that the tag picks.
     pub fn pick_gguf<'f>(
         &self,

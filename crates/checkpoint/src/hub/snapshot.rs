@@ -31,6 +31,13 @@ impl Snapshot {
         Some(Self::at(folder, commit.trim()))
     }
 
+    pub fn mark_newest(&self, folder: &Path) -> Result<()> {
+        let refs = folder.join("refs");
+        let marked =
+            fs::create_dir_all(&refs).and_then(|()| fs::write(refs.join("main"), &self.commit));
+        marked.map_err(Error::io(&refs))
+    }
+
     fn has(&self, file: &str) -> bool {
         self.path.join(file).exists()
     }

@@ -1,5 +1,6 @@
 //! Finding drafters. Their logits are tested with the models.
 
+use std::assert_matches;
 use std::fs;
 use std::path::Path;
 
@@ -48,7 +49,7 @@ fn taps_name_the_inputs_of_layers_and_stages_have_their_own_experts() {
     );
 
     let v41 = found(folder_of(Tiny::V41).path()).unwrap();
-    assert!(matches!(v41.kind(), DrafterKind::Dspark(own) if own.taps == [3, 7]));
+    assert_matches!(v41.kind(), DrafterKind::Dspark(own) if own.taps == [3, 7]);
     let Architecture::DeepseekV4(own) = &v41.settings().architecture else {
         panic!("{:?}", v41.settings());
     };

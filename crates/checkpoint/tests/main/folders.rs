@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::fs;
 use std::path::Path;
 
@@ -166,7 +167,7 @@ fn text_assets_come_from_the_files_beside_the_weights() {
     let generation = json!({"eos_token_id": [2, 7], "temperature": 0.5, "top_k": -1});
     save(path, "generation_config.json", &generation);
     let assets = text().unwrap();
-    assert!(matches!(assets.tokenizer, TokenizerSource::Json(file) if file.is_file()));
+    assert_matches!(assets.tokenizer, TokenizerSource::Json(file) if file.is_file());
     assert_eq!((assets.bos, assets.eos), (Some(1), vec![7, 2]));
     assert_eq!(assets.bos_token.as_deref(), Some("<s>"));
     assert_eq!(assets.eos_token.as_deref(), Some("</s>"));

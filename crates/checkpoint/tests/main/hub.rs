@@ -42,7 +42,11 @@ impl Server {
             digits.next()?.parse().ok()
         };
         let path = target.strip_prefix("/an/model/resolve/c0ffee/");
-        let file = self.files.iter().find(|file| Some(&*file.0) == path);
+        let path = path.map(|path| percent_encoding::percent_decode_str(path).decode_utf8_lossy());
+        let file = self
+            .files
+            .iter()
+            .find(|file| Some(&*file.0) == path.as_deref());
         let (status, body) = if let Some((_, bytes)) = file {
             match number_after(&head, "range: bytes=").filter(|_| !self.ignores_ranges) {
                 Some(start) => ("206 Partial".to_owned(), bytes[start..].to_vec()),
@@ -337,6 +341,24 @@ fn a_tag_fetches_every_shard_of_its_gguf_and_no_other() {
     let requests = setup.requests_with("");
     assert_eq!(setup.fetch("an/model:BF16").unwrap(), first);
     assert_eq!(setup.requests_with(""), requests);
+}
+
+#[test]
+fn a_files_name_may_hold_what_an_address_may_not() {
+    const NAME: &str = "鲸 100% #1?.gguf";
+    let setup = Setup::new(|folder| Tiny::Llama.gguf().write(&folder.join(NAME)));
+    assert!(setup.fetch("an/model").unwrap().ends_with(NAME));
+}
+
+#[test]
+fn a_token_that_no_header_can_hold_is_named_but_not_shown() {
+    let mut setup = Setup::of_llama(|_| {});
+    setup.hub.token = Some("secret\nline".into());
+    let message = setup.fetch("an/model").unwrap_err().to_string();
+    assert!(
+        message.contains("HF_TOKEN") && !message.contains("secret"),
+        "{message}"
+    );
 }
 
 #[test]

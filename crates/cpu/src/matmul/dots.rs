@@ -48,7 +48,7 @@ fn add_run<I: Isa, S: Scheme>(s: I, sum: f32x16<I>, run: &Unpacked<I>, input: &R
     }
     let scales = run.scales * load::<I, f32x16<I>>(s, &input.scales);
     let sum = dots.total().to_float::<f32x16<I>>().mul_add(scales, sum);
-    match S::MINIMUMS > 0 {
+    match S::HAS_MINIMUMS {
         true => (-run.minimums).mul_add(load::<I, f32x16<I>>(s, &totals.sums), sum),
         false => sum,
     }

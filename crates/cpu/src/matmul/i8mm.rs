@@ -14,8 +14,12 @@ use crate::simd::*;
 /// eight rows of a vector, and the second the others.
 fn pair_up(s: Neon, panel: &mut [CodedRun]) {
     for [first, second] in panel.iter_mut().flat_map(|run| run.codes.as_chunks_mut().0) {
-        let first = first.as_flattened_mut().chunks_exact_mut(LANES);
-        for (first, second) in first.zip(second.as_flattened_mut().chunks_exact_mut(LANES)) {
+        let first = first
+            .as_flattened_mut()
+            .as_chunks_mut::<LANES>()
+            .0
+            .iter_mut();
+        for (first, second) in first.zip(second.as_flattened_mut().as_chunks_mut::<LANES>().0) {
             let (early, late) =
                 load::<_, u32x16<_>>(s, first).interleave(load::<_, u32x16<_>>(s, second));
             store(early, first);

@@ -67,7 +67,7 @@ fn pack_runs(
     panel: &mut [CodedRun],
 ) {
     let staged = &mut [Staged::zeroed(); LANES];
-    let planes = 5 + with_scheme!(weights.format, S => S::MINIMUMS.min(1));
+    let planes = 5 + usize::from(with_scheme!(weights.format, S => S::HAS_MINIMUMS));
     let ahead = ahead(weights, weights.format.row_bytes(RUN));
     for half in 0..PANEL / LANES {
         for (run, coded) in (first..).zip(&mut *panel) {
@@ -161,7 +161,7 @@ pub(super) fn pack_floats<'a>(
                 for (row, out) in rows.zip(room) {
                     let piece = Piece::new::<_, F>(s, weights, (row, index * PIECE), units);
                     ahead(weights, piece.bytes.len()).of(piece.bytes.as_ptr(), piece.bytes.len());
-                    for (unit, out) in (0..units).zip(out.chunks_exact_mut(WIDTH_UNIT)) {
+                    for (unit, out) in (0..units).zip(out.as_chunks_mut::<WIDTH_UNIT>().0) {
                         let [low, high] = piece.widen::<_, F>(s, unit);
                         store(low, out);
                         store(high, &mut out[LANES..]);

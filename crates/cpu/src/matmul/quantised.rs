@@ -161,7 +161,7 @@ pub(super) fn unpack_all(
                     store(codes, staged);
                 }
                 store(run.scales, &mut staged.scales);
-                if <F as Quantised>::Scheme::MINIMUMS > 0 {
+                if <F as Quantised>::Scheme::HAS_MINIMUMS {
                     store(run.minimums, &mut staged.minimums);
                 }
             }

@@ -9,6 +9,7 @@ pub trait Scheme {
     const SHARING: usize;
     /// The minimums that those groups have among them.
     const MINIMUMS: usize;
+    const HAS_MINIMUMS: bool = Self::MINIMUMS > 0;
 }
 
 pub struct Of<const SIGNED: bool, const BITS: u32, const SHARING: usize, const MINIMUMS: usize>;

@@ -47,7 +47,7 @@ fn keep_best(score: impl Fn(usize) -> f32, ranks: &mut [u32], ids: &mut [u32]) {
 
 #[inline(always)]
 fn score_tile<I: Isa>(s: I, keys: &Keys, queries: Grid<f32>, weights: &[f32], scores: &mut [f32]) {
-    for (panel, scores) in scores.chunks_exact_mut(PANEL).enumerate() {
+    for (panel, scores) in scores.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
         let mut sums = [f32x16::splat(s, 0.0); PANEL / LANES];
         keys.score(
             s,

@@ -1,7 +1,6 @@
-//! NEON with the dot-product extension, and with i8mm. Stable Rust has no intrinsics for what is
-//! in assembly.
+//! NEON with the dot-product extension, and with i8mm, for which stable Rust has no intrinsics.
 
-use std::arch::aarch64::{float32x4_t, int32x4_t, uint8x16_t, uint16x8_t};
+use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
@@ -14,6 +13,13 @@ pub fn detect() -> impl Iterator<Item = Token> {
     let i8mm = neon.filter(|_| is_aarch64_feature_detected!("i8mm"));
     let i8mm = i8mm.map(|neon| Token::I8mm(neon, I8mm(())));
     i8mm.into_iter().chain(neon.map(Token::Neon))
+}
+
+/// Compiles `body` with the dot-product extension, which `fearless_simd` leaves out.
+#[inline]
+#[target_feature(enable = "dotprod")]
+pub fn vectorize<R>(body: impl FnOnce() -> R) -> R {
+    body()
 }
 
 /// Proof that this machine multiplies matrices of bytes.
@@ -74,41 +80,20 @@ impl Isa for Neon {
         inputs: u8x64<Self>,
     ) -> i32x16<Self> {
         let mut sums: [int32x4_t; 4] = cast(sums.to_array());
-        let codes: [uint8x16_t; 4] = cast(codes.to_array());
-        let inputs: [uint8x16_t; 4] = cast(inputs.to_array());
+        let codes: [int8x16_t; 4] = cast(codes.to_array());
+        let inputs: [int8x16_t; 4] = cast(inputs.to_array());
         for quarter in 0..4 {
-            // SAFETY: `detect` found the instruction, which touches only its operands.
-            unsafe {
-                asm!(
-                    ".arch_extension dotprod",
-                    "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
-                    inout(vreg) sums[quarter],
-                    in(vreg) codes[quarter],
-                    in(vreg) inputs[quarter],
-                    options(pure, nomem, nostack, preserves_flags),
-                );
-            }
+            // SAFETY: `detect` found the extension.
+            sums[quarter] = unsafe { vdotq_s32(sums[quarter], codes[quarter], inputs[quarter]) };
         }
         i32x16::load_array(self, cast(sums))
     }
 
     #[inline(always)]
     fn widen_f16(self, halves: u16x16<Self>) -> f32x16<Self> {
-        let halves: [uint16x8_t; 2] = cast(halves.to_array());
-        let mut floats: [[float32x4_t; 2]; 2] = cast([0f32; LANES]);
-        for ([low, high], eight) in floats.iter_mut().zip(halves) {
-            // SAFETY: the instructions are part of NEON, and touch only their operands.
-            unsafe {
-                asm!(
-                    "fcvtl {0:v}.4s, {2:v}.4h",
-                    "fcvtl2 {1:v}.4s, {2:v}.8h",
-                    out(vreg) *low,
-                    lateout(vreg) *high,
-                    in(vreg) eight,
-                    options(pure, nomem, nostack, preserves_flags),
-                );
-            }
-        }
+        let halves: [uint16x4_t; 4] = cast(halves.to_array());
+        // SAFETY: the conversion is part of NEON.
+        let floats = fours!(|four| unsafe { vcvt_f32_f16(vreinterpret_f16_u16(halves[four])) });
         f32x16::load_array(self, cast(floats))
     }
 }

@@ -1,5 +1,6 @@
 //! Experts that are paged, or computed for another device, against those of a resident plan.
 
+use std::assert_matches;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -259,7 +260,7 @@ fn a_paged_plan_may_use_only_what_was_loaded() {
         )
     };
     let error = loaded(&plan(&ours)).prepare(plan(&other)).unwrap_err();
-    assert!(matches!(error, Error::Invalid(_)), "{error}");
+    assert_matches!(error, Error::Invalid(_));
 }
 
 #[test]

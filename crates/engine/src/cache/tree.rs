@@ -47,7 +47,7 @@ pub(crate) struct Tree {
 }
 
 pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    let blocks = a.chunks_exact(64).zip(b.chunks_exact(64));
+    let blocks = a.as_chunks::<64>().0.iter().zip(b.as_chunks::<64>().0);
     let start = 64 * blocks.take_while(|(a, b)| a == b).count();
     let rest = a[start..].iter().zip(&b[start..]);
     start + rest.take_while(|(a, b)| a == b).count()

@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::sync::mpsc;
 
 use rorqual_engine::{Draft, Error, Event, Finish, Guess, Guesser, Request, Scheduler, Settings};
@@ -103,9 +104,9 @@ fn a_fault_or_a_failed_step_ends_only_the_request_that_caused_it() {
     let mut rig = Rig::with(&model, 1024, settings);
     rig.log().poison = Some(1);
     let replies = rig.run_all([good(), forced(0), forced(1), request(&[5, 1], 2), good()]);
-    assert!(matches!(replies[1].end, Err(Error::Fault { position: 20 })));
-    assert!(matches!(replies[2].end, Err(Error::Backend(_))));
-    assert!(matches!(replies[3].end, Err(Error::Backend(_))));
+    assert_matches!(replies[1].end, Err(Error::Fault { position: 20 }));
+    assert_matches!(replies[2].end, Err(Error::Backend(_)));
+    assert_matches!(replies[3].end, Err(Error::Backend(_)));
     assert_eq!([&replies[0].tokens, &replies[4].tokens], [&expected; 2]);
 }
 
@@ -180,23 +181,23 @@ fn a_scheduler_prepares_ahead_bounds_its_queue_and_ends_every_request() {
     );
     assert_eq!(log.lock().unwrap().prepared.len(), prepared);
 
-    assert!(matches!(submit(request(&[], 1)), Err(Error::Invalid(_))));
-    assert!(matches!(
-        submit(without(9999, long())),
-        Err(Error::UnknownToken { .. })
-    ));
+    assert_matches!(submit(request(&[], 1)).err(), Some(Error::Invalid(_)));
+    assert_matches!(
+        submit(without(9999, long())).err(),
+        Some(Error::UnknownToken { .. })
+    );
     // No step can end while the log is held.
     let held = log.lock().unwrap();
     let endless = || submit(request(&text(2, 3), 4000));
     let taken: Vec<_> = (0..5).map(|_| endless().unwrap()).collect();
-    assert!(matches!(endless(), Err(Error::Busy(5))));
+    assert_matches!(endless().err(), Some(Error::Busy(5)));
     drop(held);
 
     taken[0].0.cancel();
     assert_eq!(Reply::of(&taken[0].1).summary().finish, Finish::Cancelled);
     scheduler.shut_down();
     for (_, events) in &taken[1..] {
-        assert!(matches!(Reply::of(events).end, Err(Error::Stopped)));
+        assert_matches!(Reply::of(events).end, Err(Error::Stopped));
     }
     assert!(matches!(endless(), Err(Error::Stopped)) && !scheduler.is_running());
 }

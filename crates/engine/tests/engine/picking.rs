@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::ops::ControlFlow;
 
 use rorqual_engine::{Constraint, Error, Event, Request, Sampling};
@@ -102,7 +103,7 @@ fn a_constrained_copy_is_drafted_and_a_dead_end_fails_its_request_alone() {
     let replies = rig.run_all([scripted(81), scripted(90), request(&prompt, 81)]);
     assert_eq!([&replies[0].tokens, &replies[1].tokens], [&script; 2]);
     assert!(replies[0].summary().accepted > 10);
-    assert!(matches!(replies[1].end, Err(Error::Constraint(_))));
+    assert_matches!(replies[1].end, Err(Error::Constraint(_)));
     assert_eq!(replies[2].tokens, rig.run(request(&prompt, 81)).tokens);
 }
 

@@ -21,7 +21,7 @@ pub fn fast(tiny: Tiny) -> Model {
 /// Random tokens that every tiny model has. None is 0 or 1.
 pub fn text(seed: u64, length: usize) -> Vec<u32> {
     let mut rng = fastrand::Rng::with_seed(seed);
-    (0..length).map(|_| rng.u32(2..40)).collect()
+    Vec::from_fn(length, |_| rng.u32(2..40))
 }
 
 /// A seeded draw of `count` tokens.

@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
@@ -134,7 +135,7 @@ fn a_fault_fails_only_its_own_sequence() {
     let [good, bad] = [(); 2].map(|()| engine.open().unwrap());
 
     let mut output = engine.decode(&[(bad, &[5, 0]), (good, &[5, 6])]).unwrap();
-    assert!(matches!(output.picks(0), Err(Error::Fault { position: 1 })));
+    assert_matches!(output.picks(0), Err(Error::Fault { position: 1 }));
     let expected = output.logits(1).unwrap().to_vec();
     let last = &expected[expected.len() / 2..];
     assert_eq!(engine.tokens(bad), [5]);
@@ -160,7 +161,7 @@ fn bad_steps_are_refused_before_the_weights_are_loaded() {
         assert!(engine.decode(step).is_err(), "{step:?}");
     }
     let long = engine.prompt(id, &[1; CONTEXT + 1], |_| ControlFlow::Continue(()));
-    assert!(matches!(long, Err(Error::PastContext { tokens: 513, .. })));
+    assert_matches!(long.err(), Some(Error::PastContext { tokens: 513, .. }));
     assert_eq!(log.lock().unwrap().loads, 0);
 }
 
@@ -168,10 +169,10 @@ fn bad_steps_are_refused_before_the_weights_are_loaded() {
 fn closing_a_sequence_frees_its_slot_and_pages() {
     let (mut engine, _) = start(model(Tiny::Llama));
     let [a, b, c] = [(); 3].map(|()| engine.open().unwrap());
-    assert!(matches!(engine.open(), Err(Error::Full(_))));
+    assert_matches!(engine.open(), Err(Error::Full(_)));
     feed(&mut engine, a, &[1; 257]);
     feed(&mut engine, b, &[1; 257]);
-    assert!(matches!(engine.decode(&[(c, &[1])]), Err(Error::Full(_))));
+    assert_matches!(engine.decode(&[(c, &[1])]).err(), Some(Error::Full(_)));
     engine.close(a);
     step(&mut engine, c, &[1]);
     assert_eq!(engine.open().unwrap(), a);

@@ -26,10 +26,12 @@ impl Attention {
         FinishArg {
             sinks: Binding::read(self.sinks.filter(|_| wanted)),
             rope: RopeArg::of(self.turn_back.filter(|_| wanted), self.width),
-            output: Some(self.output)
-                .filter(|_| wanted)
-                .unwrap_or_default()
-                .sink(),
+            output: (if wanted {
+                self.output
+            } else {
+                Default::default()
+            })
+            .sink(),
             width: self.value_width(),
         }
     }

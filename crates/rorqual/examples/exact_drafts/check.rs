@@ -29,7 +29,7 @@ pub fn demand() -> Demand {
 fn text(engine: &Engine, length: usize) -> Vec<u32> {
     let mut rng = fastrand::Rng::with_seed(length as u64);
     let vocabulary = engine.limits().vocabulary as u32;
-    (0..length).map(|_| rng.u32(..vocabulary)).collect()
+    Vec::from_fn(length, |_| rng.u32(..vocabulary))
 }
 
 /// A row's logits are the same to the bit in a step of each of these `sizes` as in one of its own.

@@ -33,7 +33,7 @@ pub fn codec(family: Family, tokenizer: TokenizerSource) -> Arc<Codec> {
 
 pub fn decode(codec: &Codec, tokens: &[u32]) -> String {
     let bytes = tokens.iter().flat_map(|&id| codec.tokenizer().bytes(id));
-    String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
+    String::from_utf8_lossy_owned(Vec::from_iter(bytes))
 }
 
 pub fn scheduler(tiny: Tiny, context: usize, sequences: usize) -> Scheduler {

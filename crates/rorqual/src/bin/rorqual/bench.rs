@@ -175,7 +175,7 @@ struct Bench {
 impl Bench {
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
         let vocabulary = self.engine.model().vocabulary() as u32;
-        (0..count).map(|_| self.rng.u32(..vocabulary)).collect()
+        Vec::from_fn(count, |_| self.rng.u32(..vocabulary))
     }
 
     fn prompt(&mut self, id: SequenceId, tokens: &[u32], progress: impl Fn(usize)) -> Result<()> {

@@ -46,7 +46,7 @@ pub struct DeviceArgs {
 struct Share(Option<u8>);
 
 fn parse_share(text: &str) -> Result<Share, &'static str> {
-    match text.strip_suffix('%').unwrap_or(text).parse() {
+    match text.trim_suffix('%').parse() {
         Ok(percent @ 0..=100) => Ok(Share(Some(percent))),
         _ if text.eq_ignore_ascii_case("auto") => Ok(Share(None)),
         _ => Err("use auto, or a whole number from 0 to 100"),
