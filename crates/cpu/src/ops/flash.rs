@@ -136,6 +136,24 @@ impl Softmax {
     }
 }
 
+/// The sum of the exponentials of a query's logits, as `total * exp(peak)`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Weight {
+    peak: f32,
+    total: f32,
+}
+
+impl Weight {
+    /// Each of `all` as a part of their sum.
+    pub fn shares(all: impl Iterator<Item = Self> + Clone) -> impl Iterator<Item = f32> {
+        let peak = all.clone().fold(f32::MIN, |peak, it| peak.max(it.peak));
+        let totals = all.map(move |it| it.total * (it.peak - peak).exp());
+        let sum: f32 = totals.clone().sum();
+        totals.map(move |total| total / sum)
+    }
+}
+
 pub struct Flash<'a> {
     pub keys: Keys<'a>,
     queries: &'a mut [f32],
@@ -252,13 +270,15 @@ impl<'a> Flash<'a> {
         }
     }
 
-    pub fn finish(&self, query: usize, output: &mut [f32]) {
-        let scale = self.softmaxes[query].total.recip();
+    pub fn finish(&self, query: usize, output: &mut [f32]) -> Weight {
+        let Softmax { peak, total, .. } = self.softmaxes[query];
+        let scale = total.recip();
         for (output, sum) in output
             .iter_mut()
             .zip(&self.sums[nth(query, self.value_width)])
         {
             *output = sum * scale;
         }
+        Weight { peak, total }
     }
 }
