@@ -46,10 +46,11 @@ fn commands_page_by_themselves_and_say_so() {
     assert!(paged.log.contains("on disk: all") && !whole.log.contains("on disk"));
 
     let bench = |flags: &str| -> Value {
-        let flags = format!("-p 0 -n 8 -r 1 --json {flags}");
+        // As many rows as `inspect` counted scratch for.
+        let flags = format!("-p 0 -n 1 --rows 16 -r 1 --json {flags}");
         with("bench", &flags).out.parse().unwrap()
     };
-    let (whole, paged) = (bench(""), bench(&format!("-d 20 {memory}")));
+    let (whole, paged) = (bench(""), bench(&format!("-d 10 {memory}")));
     assert!(whole["hit_rate"].is_null() && paged["bandwidth_share"].is_null());
     let hit_rate = paged["hit_rate"].as_f64().unwrap();
     assert!(hit_rate > 0.0 && hit_rate < 1.0, "{paged}");
