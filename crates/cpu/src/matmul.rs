@@ -15,6 +15,8 @@ mod quantised;
 mod scheme;
 mod sums;
 mod tiles;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 
 use std::ops::Range;
 

@@ -20,6 +20,8 @@ pub use fearless_simd::{f32x16, i32x16, u8x16, u8x32, u8x64, u16x16, u16x32, u32
 pub use isa::{CodeRange, Field, Isa};
 #[cfg(target_arch = "aarch64")]
 pub use neon::I8mm;
+#[cfg(target_arch = "x86_64")]
+pub use x86::Vnni;
 
 use crate::grid::CACHE_LINE;
 
@@ -61,6 +63,9 @@ pub enum Token {
     Avx512(fearless_simd::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
+    /// The same code, but for the products of prompts.
+    #[cfg(target_arch = "x86_64")]
+    Vnni(fearless_simd::Avx2, Vnni),
     /// Made only where there are dot-product instructions too.
     #[cfg(target_arch = "aarch64")]
     Neon(fearless_simd::Neon),
@@ -92,6 +97,8 @@ impl InstructionSet {
             Token::Avx512(_) => "AVX-512",
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Token::Vnni(..) => "AVX2 with VNNI",
             #[cfg(target_arch = "aarch64")]
             Token::Neon(_) => "NEON",
             #[cfg(target_arch = "aarch64")]
@@ -108,7 +115,9 @@ macro_rules! vectorized {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Token::Avx512($s) => $crate::simd::vectorized!(@on $s, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Token::Avx2($s) => $crate::simd::vectorized!(@on $s, $body),
+            $crate::simd::Token::Avx2($s) | $crate::simd::Token::Vnni($s, _) => {
+                $crate::simd::vectorized!(@on $s, $body)
+            }
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Token::Neon($s) | $crate::simd::Token::I8mm($s, _) => {
                 let body = std::convert::identity(#[inline(always)] move || $body);

@@ -31,10 +31,10 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// Where a dot product starts, so that [`Isa::bias`] cancels: for each group, or for one `only`.
+    /// Where a dot product starts, so that the codes' `bias` cancels: for each group, or for one `only`.
     #[inline(always)]
-    pub fn unbias<I: Isa>(&self, s: I, range: CodeRange, only: Option<usize>) -> i32x16<I> {
-        let Some(bits) = I::bias(range).checked_ilog2() else {
+    pub fn unbias<I: Isa>(&self, s: I, bias: u8, only: Option<usize>) -> i32x16<I> {
+        let Some(bits) = bias.checked_ilog2() else {
             return i32x16::splat(s, 0);
         };
         let most = match only {

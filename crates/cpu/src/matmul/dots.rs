@@ -37,7 +37,7 @@ pub const ROOM: usize =
 #[inline(always)]
 fn add_run<I: Isa, S: Scheme>(s: I, sum: f32x16<I>, run: &Unpacked<I>, input: &Run) -> f32x16<I> {
     let totals = &input.totals[0];
-    let mut dots = DotSums::<I, false>::new(S::CODES, totals.unbias(s, S::CODES, None));
+    let mut dots = DotSums::<I, false>::new(S::CODES, totals.unbias(s, I::bias(S::CODES), None));
     for (four, (&codes, inputs)) in run.codes.iter().zip(&input.codes).enumerate() {
         dots.add(
             S::CODES,

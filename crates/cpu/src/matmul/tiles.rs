@@ -146,7 +146,7 @@ impl Integers for Dots {
         let mut dots: Tile<DotSums<I, true>> =
             [[DotSums::new(S::CODES, i32x16::splat(s, 0)); _]; _];
         for (dots, input) in dots.iter_mut().zip(inputs) {
-            let start = input.totals[S::SHARING - 1].unbias(s, S::CODES, Some(group));
+            let start = input.totals[S::SHARING - 1].unbias(s, I::bias(S::CODES), Some(group));
             *dots = [DotSums::new(S::CODES, start); _];
         }
         if I::narrow_dots(S::CODES).is_some() {
@@ -250,6 +250,10 @@ pub fn codes<S: Scheme>(
     #[cfg(target_arch = "aarch64")]
     if let (Token::I8mm(s, i8mm), 2) = (set.0, S::SHARING) {
         return super::i8mm::multiply::<S>(s, i8mm, panel, inputs, sink);
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let Token::Vnni(s, vnni) = set.0 {
+        return super::vnni::multiply::<S>(s, vnni, panel, inputs, sink);
     }
     vectorized!(set, |s| multiply_codes::<_, _, S>(
         s, Dots, panel, inputs, sink
