@@ -1,7 +1,8 @@
 //! Times each format's decode products: `formats metal|cuda|vulkan[:apple] [PART_OF_A_NAME...]`.
 //!
-//! Each product waits for the one before it, as in a model, so launches count too. `dense` is
-//! matrices of 4096x8192 and 8192x4096 in turn, and `experts` is layers of 6 experts of 2048x4096.
+//! Each product waits for the one before it, as in a model, so launches count too. `small` is a
+//! matrix of 8192x4096 and its transpose in turn, as V4's attention ends with, and `large` is V3.2's
+//! of 7168x16384. `experts` is layers of 6 experts of 2048x4096, each with its route.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -63,14 +64,18 @@ fn twin(matrix: &Matrix) -> Arc<Matrix> {
 }
 
 /// Gigabytes of weights a second, over as many layers as it takes to fill [`BYTES`].
-fn rate(gpu: &mut Gpu, layer: impl Fn(&mut Plan, Buffer) -> Buffer) -> rorqual_ops::Result<f64> {
+fn rate(
+    gpu: &mut Gpu,
+    width: usize,
+    layer: impl Fn(&mut Plan, Buffer) -> Buffer,
+) -> rorqual_ops::Result<f64> {
     let shape = Shape {
         phase: Phase::Decode,
         rows: 1,
         context: 1,
     };
     let mut plan = Plan::new(shape, Precision::Fast);
-    let input = plan.buffer(WIDTH);
+    let input = plan.buffer(width);
     let mut last = input;
     while plan.weight_bytes_read(1) < BYTES {
         last = layer(&mut plan, last);
@@ -83,7 +88,7 @@ fn rate(gpu: &mut Gpu, layer: impl Fn(&mut Plan, Buffer) -> Buffer) -> rorqual_o
     };
     gpu.load(&plan, capacity, &|_| {})?;
     let prepared = gpu.prepare(plan)?;
-    let values = random::vector(&mut fastrand::Rng::with_seed(2), WIDTH, 0.0, 1.0);
+    let values = random::vector(&mut fastrand::Rng::with_seed(2), width, 0.0, 1.0);
     let span = Span {
         slot: 0,
         pages: &[0],
@@ -101,10 +106,10 @@ fn rate(gpu: &mut Gpu, layer: impl Fn(&mut Plan, Buffer) -> Buffer) -> rorqual_o
     Ok(bytes as f64 / shortest.as_secs_f64() / 1e9)
 }
 
-fn dense(gpu: &mut Gpu, format: Format) -> rorqual_ops::Result<f64> {
-    let widening = matrix(format, [1, 2 * WIDTH, WIDTH]);
-    let narrowing = matrix(format, [1, WIDTH, 2 * WIDTH]);
-    rate(gpu, |plan, input| {
+fn dense(gpu: &mut Gpu, format: Format, [short, long]: [usize; 2]) -> rorqual_ops::Result<f64> {
+    let widening = matrix(format, [1, long, short]);
+    let narrowing = matrix(format, [1, short, long]);
+    rate(gpu, short, |plan, input| {
         let wide = plan.project(input, &[&twin(&widening)])[0];
         plan.project(wide, &[&twin(&narrowing)])[0]
     })
@@ -113,7 +118,7 @@ fn dense(gpu: &mut Gpu, format: Format) -> rorqual_ops::Result<f64> {
 fn experts(gpu: &mut Gpu, format: Format) -> rorqual_ops::Result<f64> {
     let first = matrix(format, [EXPERTS, WIDTH / 2, WIDTH]);
     let down = matrix(format, [EXPERTS, WIDTH, WIDTH / 2]);
-    rate(gpu, |plan, input| {
+    rate(gpu, WIDTH, |plan, input| {
         let [experts, weights, output] = [EXPERTS, EXPERTS, WIDTH].map(|width| plan.buffer(width));
         plan.push(Route {
             logits: Buffer {
@@ -149,12 +154,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (mut gpu, wanted) = arguments::read()?;
     let copy_rate = gpu.bandwidth()? / 1e9;
     println!("{}: copies {copy_rate:.0} GB/s", gpu.name());
-    println!("{:<18} {:>7} {:>7}", "GB/s", "dense", "experts");
+    println!(
+        "{:<18} {:>7} {:>7} {:>7}",
+        "GB/s", "small", "large", "experts"
+    );
     for format in Format::ALL {
         let name = format.to_string();
         if wanted(&name.to_lowercase()) {
-            let (dense, experts) = (dense(&mut gpu, format)?, experts(&mut gpu, format)?);
-            println!("{name:<18} {dense:>7.0} {experts:>7.0}");
+            let small = dense(&mut gpu, format, [WIDTH, 2 * WIDTH])?;
+            let large = dense(&mut gpu, format, [7168, 16384])?;
+            let experts = experts(&mut gpu, format)?;
+            println!("{name:<18} {small:>7.0} {large:>7.0} {experts:>7.0}");
         }
     }
     Ok(())

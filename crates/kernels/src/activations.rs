@@ -4,6 +4,7 @@
 use crate::lanes::run_max;
 use crate::numbers::peak_bits;
 use crate::prelude::*;
+use crate::ptx;
 
 /// Quads that share a scale in the byte form.
 pub const QUADS_PER_SCALE: usize = 8;
@@ -111,6 +112,11 @@ arguments! {
 impl Scalars {
     pub fn word(&self, row: usize, column: usize) -> u32 {
         self.words[row * self.stride + column]
+    }
+
+    /// For a word whose writer has ended, before the kernel waits for its other inputs.
+    pub fn fresh_word(&self, row: usize, column: usize) -> u32 {
+        ptx::load_fresh(&self.words, row * self.stride + column)
     }
 
     pub fn float(&self, row: usize, column: usize) -> f32 {

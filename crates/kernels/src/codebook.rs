@@ -46,10 +46,27 @@ pub fn all_tables() -> &'static [u32] {
     &JOINED
 }
 
+/// How often a cube holds each word of its tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Copies {
+    One,
+    /// One in each bank of shared memory or in every other, where the device has room. Otherwise a
+    /// plane's look-up takes three or four turns, as its lanes meet in the banks.
+    Several,
+}
+
+const BANKS: usize = 32;
+
 /// The most shared memory that the tables of these matrices take.
-pub fn shared_bytes(first: PackedMatrix, second: Option<PackedMatrix>, profile: Profile) -> usize {
+pub fn shared_bytes(
+    first: PackedMatrix,
+    second: Option<PackedMatrix>,
+    copies: Copies,
+    profile: Profile,
+) -> usize {
     let formats = [first, second.unwrap_or(first)].map(|matrix| matrix.format);
-    4 * Tables::of(formats, profile).words() + 16
+    let tables = Tables::of(formats, copies, profile);
+    4 * tables.words() * tables.copies + 16
 }
 
 fn book(format: Format) -> &'static rorqual_ops::decode::Codebook {
@@ -119,15 +136,26 @@ impl Table {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tables {
     tables: [Option<Table>; 2],
+    /// Of each word, side by side.
+    copies: usize,
     profile: Profile,
 }
 
 impl Tables {
-    fn of(formats: [Format; 2], profile: Profile) -> Self {
+    fn of(formats: [Format; 2], copies: Copies, profile: Profile) -> Self {
         let [first, second] = formats.map(|format| Table::of(format, profile));
-        Self {
+        let once = Self {
             tables: [first, second.filter(|_| second != first)],
+            copies: 1,
             profile,
+        };
+        // Several cubes must fit a multiprocessor, and leave most of this memory to its cache.
+        let fits =
+            |count: &usize| (1..=profile.shared_bytes / 6).contains(&(4 * once.words() * count));
+        let several = [BANKS, BANKS / 2].into_iter().find(fits);
+        Self {
+            copies: several.filter(|_| copies == Copies::Several).unwrap_or(1),
+            ..once
         }
     }
 
@@ -161,10 +189,17 @@ pub struct Codebook {
 #[cube]
 impl Codebook {
     /// Serves the formats of both matrices. The whole cube must call this.
-    pub fn load(first: &Weights, second: &Weights) -> Codebook {
-        let tables = comptime!(Tables::of([first.format, second.format], first.profile));
-        let mut words =
-            Shared::<[u32]>::new_aligned_slice(comptime!(tables.words().max(1)), 16usize);
+    pub fn load(first: &Weights, second: &Weights, #[comptime] copies: Copies) -> Codebook {
+        let tables = comptime!(Tables::of(
+            [first.format, second.format],
+            copies,
+            first.profile
+        ));
+        let copies = comptime!(tables.copies);
+        let length = comptime!((tables.words() * copies).max(1));
+        let mut words = Shared::<[u32]>::new_aligned_slice(length, 16usize);
+        // Each store is of 16 bytes: four words of a table, or four copies of one.
+        let (run, runs) = comptime!((copies.min(4), copies.div_ceil(4)));
         #[unroll]
         for index in 0..2usize {
             let source = if index == 0 { first } else { second };
@@ -172,11 +207,13 @@ impl Codebook {
             let quads = comptime!(tables.quads(index).len());
             if quads > 0 {
                 let start = comptime!(tables.start(source.format));
-                for quad in range_stepped(thread(), quads, CUBE_DIM_X as usize) {
+                for task in range_stepped(thread(), quads * runs, CUBE_DIM_X as usize) {
+                    let (quad, first_copy) = (task / runs, task % runs * run);
                     let loaded = source.codebooks[from + quad];
                     #[unroll]
-                    for i in 0..4usize {
-                        words[start + 4 * quad + i] = loaded.extract(i);
+                    for i in 0..4 * run {
+                        let word = start + 4 * quad + i / run;
+                        words[word * copies + first_copy + i % run] = loaded.extract(i / run);
                     }
                 }
             }
@@ -187,8 +224,14 @@ impl Codebook {
         Codebook { words, tables }
     }
 
+    /// Where this lane's copy of a word lies.
+    fn place(&self, index: u32, #[comptime] format: Format) -> usize {
+        let (start, copies) = comptime!((self.tables.start(format), self.tables.copies));
+        (start + index as usize) * copies + thread() % copies
+    }
+
     pub fn word(&self, index: u32, #[comptime] format: Format) -> u32 {
-        self.words[comptime!(self.tables.start(format)) + index as usize]
+        self.words[self.place(index, format)]
     }
 
     /// Appends the words of an entry.
@@ -200,19 +243,23 @@ impl Codebook {
         }
     }
 
-    /// As [`Codebook::push`], for the index in one byte of a word.
+    /// As [`Codebook::push`], for an index whose low bits are one byte of a word.
     pub fn push_for_byte(
         &self,
         words: &mut Sequence<u32>,
+        high_bits: u32,
         indices: u32,
         which: usize,
         #[comptime] format: Format,
     ) {
-        if comptime!(self.tables.table(format) == Table::Selectors(format)) {
-            let first = comptime!(self.tables.start(format));
-            words.push(ptx::look_up(&self.words, first, indices, which));
+        if comptime!(self.tables.profile.ptx && self.tables.table(format).entry_words() == 1) {
+            let (first, step) = (
+                self.place(high_bits << 8, format),
+                comptime!(self.tables.copies),
+            );
+            words.push(ptx::look_up(&self.words, first, step, indices, which));
         } else {
-            self.push(words, byte(indices, which), format);
+            self.push(words, byte(indices, which) | (high_bits << 8), format);
         }
     }
 }

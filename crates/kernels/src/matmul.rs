@@ -75,7 +75,12 @@ impl Job {
 
     fn codebook_bytes(&self) -> usize {
         let up = self.product.up.map(|(up, _)| up);
-        codebook::shared_bytes(self.product.matrix, up, self.step.profile)
+        codebook::shared_bytes(
+            self.product.matrix,
+            up,
+            codebook::Copies::One,
+            self.step.profile,
+        )
     }
 
     /// The arguments and the cubes, when each takes `tokens` tokens and `rows` rows of all matrices.

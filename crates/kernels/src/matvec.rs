@@ -12,7 +12,7 @@ use rorqual_ops::Format;
 use tiling::Tiling;
 
 use crate::activations::{Activations, Scalars, Sink};
-use crate::codebook::{self, Codebook};
+use crate::codebook::{self, Codebook, Copies};
 use crate::lanes::{sum_each, thread};
 use crate::matmul::Batches;
 use crate::numbers::{shared_quad, swiglu};
@@ -46,8 +46,12 @@ impl Product {
         format!("{kernel} {format} {rows}x{columns}{gated}")
     }
 
+    fn matrices(&self) -> impl Iterator<Item = PackedMatrix> {
+        std::iter::once(self.matrix).chain(self.up.map(|(up, _)| up))
+    }
+
     pub(crate) fn bytes(&self) -> usize {
-        self.matrix.bytes() + self.up.map_or(0, |(up, _)| up.bytes())
+        self.matrices().map(PackedMatrix::bytes).sum()
     }
 }
 
@@ -115,7 +119,7 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Option<Routing>) -> Lau
         ..
     } = product;
     let (profile, up) = (step.profile, product.up.map(|(up, _)| up));
-    let formats = std::iter::once(matrix).chain(up).map(|it| it.format);
+    let formats = product.matrices().map(|it| it.format);
     if routing.is_none() && takes_halves(formats, matrix.columns, profile) {
         return mma::launch(step, product);
     }
@@ -137,7 +141,10 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Option<Routing>) -> Lau
         (Some(_), Some(_)) => (1, step.room),
     };
     let terms = weights.map_or(1 + usize::from(up.is_some()), |_| slots);
-    let early = profile.overlap && routing.is_none() && step.room == 1;
+    // The experts' second product starts only once their first has waited for the route. Paged
+    // experts may still be on their way.
+    let weights_known = routing.is_none() || (weights.is_some() && matrix.directory.is_none());
+    let early = profile.overlap && weights_known && step.room == 1;
     let tiling = tiling::choose(
         profile,
         &product,
@@ -194,7 +201,7 @@ pub fn mat_vec(step: StepArg, product: Product, routing: Option<Routing>) -> Lau
         _ if tokens == 1 && bytes.is_none() && matrix.format.is_integer() => 768,
         _ => 512,
     };
-    let shared_bytes = codebook::shared_bytes(matrix, up, profile)
+    let shared_bytes = codebook::shared_bytes(matrix, up, Copies::Several, profile)
         + 4 * terms * tokens * tiling.outputs
         + router.map_or(0, Router::shared_bytes);
     Launch::movable::<MatVec>(
@@ -271,7 +278,7 @@ fn multiply(k: &mut MatVec, cube: &Cube) {
     let runs = tiling.outputs / (teams * tiling.rows);
     let first_output = cube.y * tiling.outputs;
 
-    let codebook = Codebook::load(&k.matrix, &k.up);
+    let codebook = Codebook::load(&k.matrix, &k.up, comptime!(Copies::Several));
     let mut start = cube.x * tiling.tokens;
     let mut end = min(start + tiling.tokens, k.step.rows() * spread);
     let mut expert = 0usize;
@@ -308,7 +315,12 @@ fn multiply(k: &mut MatVec, cube: &Cube) {
         );
         let mut inputs = Sequence::<usize>::new();
         if summed {
-            expert = min(k.experts.word(token, term) as usize, k.last_expert);
+            let id = if tiling.early {
+                k.experts.fresh_word(token, term)
+            } else {
+                k.experts.word(token, term)
+            };
+            expert = min(id as usize, k.last_expert);
             inputs.push((token * slots + term) * k.input.stride);
         } else {
             #[unroll]

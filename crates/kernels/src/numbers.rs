@@ -62,6 +62,18 @@ pub fn sum_of(quad: Quad) -> f32 {
     (quad.extract(0usize) + quad.extract(1usize)) + (quad.extract(2usize) + quad.extract(3usize))
 }
 
+/// `start + a · b`, for 16 signed bytes each.
+#[cube]
+pub fn add_byte_dot(start: i32, a: Words, b: Words) -> i32 {
+    let mut sum = start;
+    #[unroll]
+    for i in 0..4usize {
+        let (a, b) = (a.extract(i), b.extract(i));
+        sum = dp4a(i32::reinterpret(a), i32::reinterpret(b), sum);
+    }
+    sum
+}
+
 /// `sum + a · b`, in one fixed order.
 #[cube]
 pub fn add_dot(sum: f32, a: Quad, b: Quad) -> f32 {

@@ -62,6 +62,13 @@ impl Packing {
         }
     }
 
+    /// How many parts, one or two, are neighbours under one scale and offset.
+    pub(crate) fn parts_scaled_alike(format: Format) -> usize {
+        let packing = Self::of(format);
+        let scale_each = matches!(format, Format::Iq1M | Format::Iq2Xs | Format::Iq2S);
+        1 + usize::from(packing.parts > 1 && packing.interleave == 1 && !scale_each)
+    }
+
     /// A header is what follows the quants, then what precedes them, which keeps its longer
     /// fields aligned. One of several numbers is padded to whole words.
     #[inline(always)]

@@ -27,6 +27,19 @@ pub fn permute(low: u32, high: u32, selector: u32) -> u32 {
     bytes
 }
 
+/// `sum` plus the products of four unsigned bytes with four signed ones.
+#[cube]
+pub fn add_mixed_dot(sum: i32, unsigned: u32, signed: u32) -> i32 {
+    let total: i32;
+    gpu_asm!(
+        "dp4a.u32.s32 {}, {}, {}, {};",
+        out(_) total, in(_) settled::<u32>(unsigned), in(_) settled::<u32>(signed),
+        in(_) settled::<i32>(sum),
+        options(pure, nomem),
+    );
+    total
+}
+
 /// Rounds two values to f16 and joins them.
 #[cube]
 pub fn pack_halves(low: f32, high: f32) -> u32 {
@@ -105,15 +118,16 @@ pub fn look_up_plane(
     )
 }
 
-/// `table[first + byte index of codes]`, for a table in shared memory, in two instructions.
+/// `table[first + step * byte index of codes]`, for a table in shared memory and a step under 64,
+/// in two instructions.
 #[cube]
-pub fn look_up(table: &[u32], first: usize, codes: u32, index: usize) -> u32 {
+pub fn look_up(table: &[u32], first: usize, step: usize, codes: u32, index: usize) -> u32 {
     let start = generic_to_shared::<u32>(table[first..first + 1].as_ptr());
     let entry: u32;
     gpu_asm!(
         "{{ .reg .u32 at; dp4a.u32.u32 at, {codes}, {factor}, {start}; ld.shared.u32 {entry}, [at]; }}",
         entry = out(_) entry, codes = in(_) settled::<u32>(codes),
-        factor = in(_) 4u32 << (8 * index) as u32, start = in(_) start,
+        factor = in(_) ((4 * step) << (8 * index)) as u32, start = in(_) start,
         options(nomem),
     );
     entry
@@ -206,17 +220,29 @@ fn evict_first() -> u64 {
     settled::<u64>(policy)
 }
 
-/// Loads words that never change and are read once, leaving the caches to others.
+/// `source[first + i]`, for words that never change and are read once. It leaves the caches to
+/// others.
 #[cube]
-pub fn stream(source: &[Words], index: usize) -> Words {
-    let address = source[index..index + 1].as_ptr();
+pub fn stream(source: &[Words], first: usize, #[comptime] i: usize) -> Words {
+    let (address, offset) = (source[first..first + 1].as_ptr(), comptime!(16 * i));
     let words: Words;
     gpu_asm!(
-        "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {}, [{}], {};",
+        "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {}, [{}+{offset}], {};",
         out(_) words, in(_) address, in(_) evict_first(),
         options(pure, nomem),
     );
     words
+}
+
+/// Reads past the multiprocessor's own cache, which may be stale until [`await_producers`].
+#[cube]
+pub fn load_fresh(source: &[u32], index: usize) -> u32 {
+    let word: u32;
+    gpu_asm!(
+        "ld.relaxed.gpu.global.u32 {}, [{}];",
+        out(_) word, in(_) source[index..index + 1].as_ptr(),
+    );
+    word
 }
 
 /// Starts copying two quads to shared memory.

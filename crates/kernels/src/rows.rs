@@ -1,7 +1,7 @@
 //! Kernels that give each row a cube of its own: embedding, norm and copy.
 
 use crate::activations::{Activations, Rows, Sink};
-use crate::codebook::Codebook;
+use crate::codebook::{Codebook, Copies};
 use crate::heads::inverse_rms;
 use crate::lanes::{cube_sum, thread};
 use crate::numbers::add_dot;
@@ -42,7 +42,7 @@ pub fn embed(step: StepArg, table: PackedMatrix, scale: f32, output: Activations
 #[cube]
 fn look_up(k: &mut Embed) {
     let (row, quad) = (CUBE_POS_Y as usize, ABSOLUTE_POS_X as usize);
-    let codebook = Codebook::load(&k.table, &k.table);
+    let codebook = Codebook::load(&k.table, &k.table, comptime!(Copies::One));
     k.step.await_inputs();
     if row < k.step.rows() && quad < k.quads {
         let (piece, part) = k

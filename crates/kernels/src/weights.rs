@@ -80,6 +80,13 @@ impl PackedMatrix {
             + format.bias_bytes(rows, columns)
     }
 
+    /// Whether each aligned run of `count` rows lies whole and evenly spaced, by whole words.
+    pub(crate) fn keeps_together(self, count: usize) -> bool {
+        let shapes = [0, 1, 2].map(|array| self.layout.shape(self.format, self.columns, array));
+        (self.rows | self.first_row).is_multiple_of(count)
+            && (shapes.iter()).all(|shape| shape.alignment >= 4)
+    }
+
     fn arrays(self) -> [Option<Place>; 3] {
         [Some(self.quants), self.scales, self.biases]
     }
@@ -139,6 +146,9 @@ arguments! {
 #[derive(CubeType)]
 pub struct Row {
     starts: Sequence<Start>,
+    /// Rows between those starts and this one.
+    #[cube(comptime)]
+    below: usize,
 }
 
 #[cube]
@@ -155,7 +165,36 @@ impl Weights {
 
     /// Rows past the end repeat the last.
     pub fn row(&self, expert: usize, row: usize) -> Row {
-        let row = self.first_row + min(row, self.rows - 1);
+        Row {
+            starts: self.starts(expert, min(row, self.rows - 1)),
+            below: 0usize,
+        }
+    }
+
+    /// `count` neighbouring rows. `together` has them share their addresses, and is for a
+    /// matrix that [keeps them together](PackedMatrix::keeps_together).
+    pub fn rows(
+        &self,
+        expert: usize,
+        first: usize,
+        #[comptime] count: usize,
+        #[comptime] together: bool,
+    ) -> Sequence<Row> {
+        let mut rows = Sequence::<Row>::new();
+        #[unroll]
+        for below in 0..count {
+            if together {
+                let starts = self.starts(expert, min(first, self.rows - count));
+                rows.push(Row { starts, below });
+            } else {
+                rows.push(self.row(expert, first + below));
+            }
+        }
+        rows
+    }
+
+    fn starts(&self, expert: usize, row: usize) -> Sequence<Start> {
+        let row = self.first_row + row;
         let mut starts = Sequence::<Start>::new();
         #[unroll]
         for array in 0..3usize {
@@ -179,7 +218,7 @@ impl Weights {
                 starts.push(source.start(0usize, byte(self.skews as u32, array), row));
             }
         }
-        Row { starts }
+        starts
     }
 
     /// Which group of its row a part of a piece is.
@@ -209,7 +248,13 @@ impl Weights {
             let source = self.source(array);
             let mma = comptime!(self.profile.matrix_unit == MatrixUnit::Mma);
             let stream = comptime!(once && mma && i == 0 && field.bytes == 16);
-            fields.push(source.load(&row.starts[array], piece, field, stream));
+            fields.push(source.load(
+                &row.starts[array],
+                comptime!(row.below),
+                piece,
+                field,
+                stream,
+            ));
         }
         Piece {
             fields,

@@ -241,6 +241,20 @@ fn kernels_compile_for_cuda() {
     });
 }
 
+/// Only a device with much shared memory copies a table to its banks. This one still fits 32 KiB.
+#[test]
+fn a_table_with_copies_gives_the_same_products() {
+    let mut table = cases::all();
+    table.retain(|case| case.name == "project/iq3_xxs/decode/fast");
+    for mut gpu in open_all(&[Api::Vulkan]) {
+        gpu.profile.shared_bytes = 100 << 10;
+        let launches = launches_of(&table[0], gpu.profile);
+        let shared_bytes = launches.iter().map(|it| it.spirv().unwrap().shared_bytes);
+        assert_eq!(shared_bytes.max().unwrap() >> 10, 16);
+        table[0].check(&mut gpu).unwrap();
+    }
+}
+
 fn adapt_for_moltenvk(code: &mut Vec<u8>) {
     let words: Vec<u32> = bytemuck::pod_collect_to_vec(code);
     *code = bytemuck::pod_collect_to_vec(&moltenvk::adapt(&words));

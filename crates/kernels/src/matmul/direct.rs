@@ -6,7 +6,7 @@
 //! of every eight.
 
 use super::{Job, MatMul, Work};
-use crate::codebook::Codebook;
+use crate::codebook::{Codebook, Copies};
 use crate::lanes::thread;
 use crate::matvec::Product;
 use crate::numbers::{WordPair, swiglu};
@@ -225,7 +225,7 @@ fn multiply(k: &mut Direct) {
     let work = k.product.work(tiling.tokens, 8 * outputs * tiling.planes);
     let first_output = thread() / 4 * outputs;
     let mut ahead = k.fetch(&work, first_output, 0usize);
-    let codebook = Codebook::load(&k.product.matrix, &k.product.up);
+    let codebook = Codebook::load(&k.product.matrix, &k.product.up, comptime!(Copies::One));
     let mut starts = Shared::<[usize]>::new_slice(tiling.tokens);
     for token in range_stepped(thread(), work.tokens, 32 * tiling.planes) {
         starts[token] = k.product.input_start(&work, token);

@@ -2,7 +2,7 @@
 //! the matrix units.
 
 use super::{Job, MatMul, Work};
-use crate::codebook::Codebook;
+use crate::codebook::{Codebook, Copies};
 use crate::lanes::thread;
 use crate::numbers::swiglu;
 use crate::packing::GROUP;
@@ -248,7 +248,7 @@ fn multiply<T: Tiles>(k: &mut Staged) {
     k.product.step.await_inputs();
     let work = k.product.work(tiling.tokens(), tiling.rows() / matrices);
     let (sources, rows) = (k.sources(&work), k.rows(&work));
-    let codebook = Codebook::load(&k.product.matrix, &k.product.up);
+    let codebook = Codebook::load(&k.product.matrix, &k.product.up, comptime!(Copies::One));
     let mut shared =
         Shared::<[OperandQuad]>::new_aligned_slice(2 * tiling.slab_quads(profile), 128usize);
 

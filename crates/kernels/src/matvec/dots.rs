@@ -3,11 +3,11 @@
 use super::{Tiling, takes_bytes};
 use crate::codebook::Codebook;
 use crate::lanes::thread;
-use crate::numbers::{ONES, add_dot, sum_of};
+use crate::numbers::{ONES, add_byte_dot, add_dot, sum_of};
 use crate::packing::{GROUP, Packing};
 use crate::pointers::neighbour;
 use crate::prelude::*;
-use crate::weights::{Floats, Integers, Piece, Row, Weights};
+use crate::weights::{Floats, Integers, Piece, Weights};
 
 arguments! {
     pub struct Input from InputArg {
@@ -39,11 +39,7 @@ pub fn dot_rows(
     let count = comptime!(matrix.columns / (GROUP * parts));
     let stride = tiling.batch * lanes;
     let ragged = count % stride != 0;
-    let mut rows = Sequence::<Row>::new();
-    #[unroll]
-    for r in 0..tiling.rows {
-        rows.push(matrix.row(expert, first + r));
-    }
+    let rows = matrix.rows(expert, first, tiling.rows, tiling.together);
     for round in 0..count.div_ceil(stride) {
         let mut batches = Sequence::<Sequence<Piece>>::new();
         #[unroll]
@@ -67,10 +63,10 @@ pub fn dot_rows(
                 #[unroll]
                 for part in 0..parts {
                     let group = matrix.group(index, part);
-                    if comptime!(takes_bytes(matrix.format, matrix.profile)) {
-                        dot_bytes(&batches[b], part, codebook, input, starts, group, totals);
-                    } else {
+                    if comptime!(!takes_bytes(matrix.format, matrix.profile)) {
                         dot_floats(&batches[b], part, codebook, input, starts, group, totals);
+                    } else if comptime!(part % Packing::parts_scaled_alike(matrix.format) == 0) {
+                        dot_bytes(&batches[b], part, codebook, input, starts, group, totals);
                     }
                 }
             }
@@ -78,45 +74,47 @@ pub fn dot_rows(
     }
 }
 
-#[cube]
-fn add_dot_words(start: i32, a: Words, b: Words) -> i32 {
-    let mut sum = start;
-    #[unroll]
-    for i in 0..4usize {
-        sum = dp4a(
-            i32::reinterpret(a.extract(i)),
-            i32::reinterpret(b.extract(i)),
-            sum,
-        );
-    }
-    sum
-}
-
+/// Takes `first_part` and those that are scaled as it is.
 #[cube]
 fn dot_bytes(
     pieces: &Sequence<Piece>,
-    part: usize,
+    first_part: usize,
     codebook: &Codebook,
     input: &Input,
     starts: &Sequence<usize>,
     group: usize,
     totals: &mut Array<f32>,
 ) {
-    let rows = comptime!(pieces.len());
+    let (rows, first_piece) = (comptime!(pieces.len()), &pieces[0usize]);
+    let profile = comptime!(first_piece.profile);
+    let parts = comptime!(Packing::parts_scaled_alike(first_piece.format));
     let mut groups = Sequence::<Integers>::new();
     #[unroll]
-    for r in 0..rows {
-        groups.push(pieces[r].integers(part, codebook));
+    for i in 0..comptime!(rows * parts) {
+        groups.push(pieces[i / parts].integers(first_part + i % parts, codebook));
     }
+    let excess = groups[0usize].excess_bits(profile);
     #[unroll]
     for t in 0..comptime!(starts.len()) {
         let at = starts[t] + group;
-        let (bytes, scale) = (input.bytes[at], input.scales[at / 2]);
-        let sum = add_dot_words(0i32, bytes, Words::new(ONES));
+        let mut bytes = Sequence::<Words>::new();
+        let mut sum = 0i32;
+        #[unroll]
+        for part in 0..parts {
+            bytes.push(neighbour::<Words>(&input.bytes, at, part));
+            sum = add_byte_dot(sum, bytes[part], Words::new(ONES));
+        }
+        // Powers of two, so the result is that of products with no excess.
+        sum *= (1u32 << excess) as i32;
+        let scale = input.scales[at / 2] * f32::reinterpret((127 - excess) << 23);
         #[unroll]
         for r in 0..rows {
-            let weights = &groups[r];
-            let dot = add_dot_words(sum * comptime!(-weights.zero), weights.bytes, bytes);
+            let weights = &groups[r * parts];
+            let mut dot = sum * comptime!(-weights.zero);
+            #[unroll]
+            for part in 0..parts {
+                dot = groups[r * parts + part].add_dot(dot, bytes[part], profile);
+            }
             let mut product = f32::cast_from(dot) * weights.scale;
             if comptime!(weights.has_offset) {
                 product = fma(f32::cast_from(sum), weights.offset, product);

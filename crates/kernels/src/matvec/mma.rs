@@ -8,7 +8,7 @@ use rorqual_ops::Format;
 
 use super::Product;
 use crate::activations::Sink;
-use crate::codebook::Codebook;
+use crate::codebook::{Codebook, Copies};
 use crate::lanes::thread;
 use crate::matmul::left_operands;
 use crate::numbers::{shared_quad, swiglu};
@@ -177,7 +177,7 @@ fn multiply(k: &mut Skinny) {
     let tiling = comptime!(k.tiling);
     let (tiles, planes) = (tiling.outputs / 16, tiling.terms * tiling.splits);
     let (first_token, active) = (CUBE_POS_X as usize * tiling.tokens, k.step.rows());
-    let codebook = Codebook::load(&k.matrix, &k.up);
+    let codebook = Codebook::load(&k.matrix, &k.up, comptime!(Copies::One));
     let mut sums = Array::<Quad>::new(tiling.tokens / 8 * tiles);
     if tiling.terms == 1 || thread() < 32 * tiling.splits {
         k.add(&k.matrix, &codebook, &mut sums);

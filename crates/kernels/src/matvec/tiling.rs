@@ -17,6 +17,8 @@ pub struct Tiling {
     pub teams: usize,
     /// Matrix rows that a team works on at once.
     pub rows: usize,
+    /// Whether those rows share their addresses.
+    pub together: bool,
     /// Pieces of each row that a lane has in flight.
     pub batch: usize,
     /// Products behind each output: gate and up, or a token's experts.
@@ -101,6 +103,7 @@ pub fn choose(
         teams,
         early,
         rows,
+        together: product.matrices().all(|it| it.keeps_together(rows)),
         batch: (1..=most)
             .rfind(|&batch| pieces.is_multiple_of(batch))
             .unwrap_or(1),

@@ -1,6 +1,6 @@
 //! The two forms that a decoder gives 16 weights in, and the ways from one to what kernels use.
 
-use crate::numbers::{EVEN_BYTES, from_f16_woven, two};
+use crate::numbers::{EVEN_BYTES, add_byte_dot, from_f16_woven, two};
 use crate::prelude::*;
 use crate::ptx;
 
@@ -72,6 +72,31 @@ impl Integers {
             zero: 0i32,
             has_offset: true,
             signed: false,
+        }
+    }
+
+    /// How many bits too large [`Integers::add_dot`] makes its products.
+    pub fn excess_bits(&self, #[comptime] profile: Profile) -> u32 {
+        if comptime!(profile.ptx) {
+            self.shift
+        } else {
+            0u32.runtime()
+        }
+    }
+
+    /// Adds the products of the bytes with those of `input`.
+    pub fn add_dot(&self, start: i32, input: Words, #[comptime] profile: Profile) -> i32 {
+        if comptime!(profile.ptx && !self.signed) {
+            let mut sum = start;
+            #[unroll]
+            for i in 0..4usize {
+                // Shifting back cancels the decoder's shift.
+                sum =
+                    ptx::add_mixed_dot(sum, self.bytes.extract(i) << self.shift, input.extract(i));
+            }
+            sum
+        } else {
+            add_byte_dot(start, self.bytes, input)
         }
     }
 

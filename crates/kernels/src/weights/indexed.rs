@@ -49,7 +49,7 @@ pub fn octets(piece: &Piece, part: usize, codebook: &Codebook) -> Octets {
         let octet = part % 2 * 2 + i;
         if comptime!(format == Format::Iq2Xxs) {
             let codes = piece.one_of_four(CODES, part / 2 * 2);
-            codebook.push_for_byte(&mut entries, codes, octet, format);
+            codebook.push_for_byte(&mut entries, 0u32, codes, octet, format);
         } else if comptime!(format == Format::Iq2Xs) {
             let index = if comptime!(piece.profile.as_stored) {
                 field(piece.one_of_four(CODES, part), i, 16usize) & 511
@@ -60,19 +60,18 @@ pub fn octets(piece: &Piece, part: usize, codebook: &Codebook) -> Octets {
             };
             codebook.push(&mut entries, index, format);
         } else if comptime!(format == Format::Iq2S) {
-            let low = byte(piece.one_of_two(CODES, part / 2), octet);
             let top = field(piece.word(3usize, 0usize), 2 * part + i, 2usize);
-            codebook.push(&mut entries, low | (top << 8), format);
+            let codes = piece.one_of_two(CODES, part / 2);
+            codebook.push_for_byte(&mut entries, top, codes, octet, format);
         } else {
             #[unroll]
             for j in 2 * i..2 * i + 2 {
-                let low = byte(piece.one_of_four(CODES, part), j);
+                let mut top = 0u32;
                 if comptime!(format == Format::Iq3S) {
-                    let top = field(piece.word(3usize, 0usize), 4 * part + j, 1usize);
-                    codebook.push(&mut entries, low | (top << 8), format);
-                } else {
-                    codebook.push(&mut entries, low, format);
+                    top = field(piece.word(3usize, 0usize), 4 * part + j, 1usize);
                 }
+                let codes = piece.one_of_four(CODES, part);
+                codebook.push_for_byte(&mut entries, top, codes, j, format);
             }
         }
         signs.push(eight_signs(piece, part, i));
@@ -189,19 +188,21 @@ pub fn iq1(piece: &Piece, part: usize, codebook: &Codebook) -> Integers {
     let format = comptime!(piece.format);
     let medium = comptime!(format == Format::Iq1M);
     let extras = piece.word(2usize, 0usize) >> (part / 2 * 16) as u32;
+    let mut entries = Sequence::<u32>::new();
     let mut bytes = Words::new(0u32);
     #[unroll]
     for i in 0..2usize {
         let octet = part % 2 * 2 + i;
         let top = (extras >> (octet * comptime!(3 + usize::from(medium))) as u32) & 7;
-        let index = byte(piece.one_of_two(CODES, part / 2), octet) | (top << 8);
+        let codes = piece.one_of_two(CODES, part / 2);
+        codebook.push_for_byte(&mut entries, top, codes, octet, format);
         let down = if medium {
             field(extras, 4 * octet + 3, 1usize)
         } else {
             field(extras, 15usize, 1usize)
         };
         let moved = select(down == 0, comptime!(2 * ONES), 0u32);
-        let levels = codebook.word(index, format);
+        let levels = entries[i];
         bytes.insert(2 * i, (levels & 0x1818_1818u32) | moved);
         bytes.insert(2 * i + 1, ((levels >> 2) & 0x1818_1818u32) | moved);
     }

@@ -65,7 +65,7 @@ pub fn q2_k(piece: &Piece, part: usize) -> Integers {
 #[cube]
 pub fn q3_k(piece: &Piece, part: usize) -> Integers {
     let half = piece.index % 4 / 2 * 4;
-    let tops = plane(piece.words(2usize), half + part, 1u32);
+    let tops = plane(piece.words(2usize) >> Words::new(half as u32), part, 1u32);
     let bytes = plane(piece.words(CODES), 2 * part, 2u32) | (tops << Words::new(2u32));
     let lows = (piece.one_of_two(HEADER, part / 2) >> half as u32) & 0x0f0f_0f0fu32;
     let highs = (piece.word(HEADER, 2usize) >> (half + part / 2 * 2) as u32) & 0x0303_0303u32;

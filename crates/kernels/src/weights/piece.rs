@@ -21,9 +21,9 @@ pub struct Piece {
     /// Among the pieces of its row.
     pub(super) index: usize,
     #[cube(comptime)]
-    pub(super) format: Format,
+    pub format: Format,
     #[cube(comptime)]
-    pub(super) profile: Profile,
+    pub profile: Profile,
 }
 
 #[cube]

@@ -106,10 +106,12 @@ impl Source {
         }
     }
 
-    /// With `stream`, a load of 16 bytes leaves the caches to others.
+    /// Loads from `below` rows after `row`; for any but 0, rows must be whole words. With
+    /// `stream`, a load of 16 bytes leaves the caches to others.
     pub fn load(
         &self,
         row: &Start,
+        #[comptime] below: usize,
         piece: usize,
         #[comptime] field: Field,
         #[comptime] stream: bool,
@@ -117,6 +119,7 @@ impl Source {
         let unit = comptime!(self.shape.unit);
         let alignment = comptime!(field.alignment().min(self.shape.alignment));
         let loads = comptime!(field.bytes.div_ceil(unit));
+        let skip = comptime!(below / self.shape.sharing * self.shape.row_bytes / unit);
         let byte = row.skew + offset(piece, field, 1usize);
         let first = if alignment >= 4 {
             row.unit + offset(piece, field, unit)
@@ -125,7 +128,7 @@ impl Source {
         };
         let mut words = Sequence::<u32>::new();
         #[unroll]
-        for i in 0..loads {
+        for i in skip..skip + loads {
             if unit == 4 {
                 words.push(neighbour::<u32>(&self.singles, first, i));
             } else if unit == 8 {
@@ -134,7 +137,7 @@ impl Source {
                 words.push(pair.extract(1usize));
             } else {
                 let quad = if stream {
-                    ptx::stream(&self.quads, first + i)
+                    ptx::stream(&self.quads, first, i)
                 } else {
                     neighbour::<Words>(&self.quads, first, i)
                 };
@@ -146,7 +149,8 @@ impl Source {
         }
         // A field that may reach into one more word. When it does not, this is its last again.
         if comptime!(alignment < 4 && field.bytes + 4 - alignment > 4 * loads) {
-            words.push(self.singles[row.unit + (byte + comptime!(field.bytes - 1)) / 4]);
+            let last = row.unit + (byte + comptime!(field.bytes - 1)) / 4;
+            words.push(neighbour::<u32>(&self.singles, last, skip));
         }
         Loaded {
             words,
