@@ -154,8 +154,8 @@ def arguments() -> argparse.Namespace:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--device", default="cpu")
     shared.add_argument("--tokens", type=int, default=512)
-    shared.add_argument("--rorqual", type=Path, default=release / "rorqual")
-    shared.add_argument("--llama", type=Path, help="llama_logits; without it, nothing is judged")
+    shared.add_argument("--rorqual", default=release / "rorqual")
+    shared.add_argument("--llama", help="llama_logits; without it, nothing is judged")
     shared.add_argument("--cache", type=Path, default=Path("target/agreement"))
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -31,7 +31,7 @@ def coarse(logits: Logits, ids: NDArray[np.intp]) -> NDArray[np.float64]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="the model as a BF16 GGUF")
-    parser.add_argument("--llama", type=Path, required=True)
+    parser.add_argument("--llama", required=True)
     parser.add_argument("--cache", type=Path, default=Path("target/agreement"))
     args = parser.parse_args()
 

@@ -25,12 +25,12 @@ def main() -> None:
     parser.add_argument(
         "writers", nargs="+", choices=["llama_cpp", "transformers", "mlx_lm", "mlx_vlm"]
     )
-    parser.add_argument("--rorqual", type=Path, default="target/release/rorqual")
+    parser.add_argument("--rorqual", default="target/release/rorqual")
     parser.add_argument("--tiny", type=Path, required=True, help="the tiny models, as written")
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--llama-source", type=Path, help="llama.cpp's source, with the converter")
-    parser.add_argument("--llama-quantize", type=Path)
-    parser.add_argument("--llama-logits", type=Path, help="built from tools/llama_logits.cpp")
+    parser.add_argument("--llama-quantize")
+    parser.add_argument("--llama-logits", help="built from tools/llama_logits.cpp")
     args = parser.parse_args()
     errors = []
     with tempfile.TemporaryDirectory() as scratch:

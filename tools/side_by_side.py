@@ -48,9 +48,8 @@ def llama_command(args: argparse.Namespace, program: str, *flags: object) -> lis
     on_gpu = ["-ngl", 99, "-b", 4096, "-ub", 4096 if args.n_cpu_moe else 2048]
     place = ["-ngl", 0, "-dev", "none"] if args.device == "cpu" else on_gpu
     limits = timing.optional("-t", args.threads) + timing.optional("-ncmoe", args.n_cpu_moe)
-    return timing.words(
-        args.llama / program, "-m", args.model, "-fa", "on", *place, *limits, *flags
-    )
+    path = args.llama.absolute() / program
+    return timing.words(path, "-m", args.model, "-fa", "on", *place, *limits, *flags)
 
 
 def llama_single(args: argparse.Namespace) -> Speeds:
@@ -116,7 +115,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = arguments()
-    file, failures = args.name or args.model.name, []
+    file, failed = args.name or args.model.name, False
     settings = {key: vars(args)[key] for key in ["device", "threads", "memory", "n_cpu_moe"]}
     speeds: dict[Case, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with args.jsonl.open("a") as log:
@@ -129,9 +128,10 @@ def main() -> None:
                     where = f"{case.test} at {case.depth} x {case.sequences}"
                     print(f"{engine} {where}: {speed:.1f}", file=sys.stderr)
             except OSError as failure:
-                failures.append(str(failure))
+                print(f"{engine} failed: {failure}", file=sys.stderr)
+                failed = True
     print_table(file, speeds)
-    sys.exit("\n".join(failures) or None)
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

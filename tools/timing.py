@@ -36,7 +36,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    made.add_argument("--rorqual", type=Path, default=Path("target/release/rorqual"))
+    # Programs stay text: a Path drops a leading "./", and the rest would be sought on PATH.
+    made.add_argument("--rorqual", default="target/release/rorqual")
     made.add_argument("--device", default="cpu", help="as Rorqual's (default cpu)")
     made.add_argument("--threads", type=int)
     made.add_argument("--memory", metavar="SIZE", help="Rorqual's budget, such as 24G")
