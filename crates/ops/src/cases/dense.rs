@@ -9,8 +9,8 @@ use super::trial::{POISONED_TOKEN, Trial};
 use super::{CROSSED, DECODE_FAST, EVERY_MODE, FAST, PROMPT_EXACT, PROMPT_FAST, Table};
 use crate::Format::{self, *};
 use crate::{
-    Addend, Buffer, Choice, Embed, Experts, FeedForward, LastRow, Norm, Pick, Project, Route,
-    Scoring, SwiGlu, Vector,
+    Addend, Buffer, Bytes, Choice, Embed, Experts, FeedForward, LastRow, Norm, Pick, Project,
+    Route, Scoring, SwiGlu, Vector,
 };
 
 const VOCABULARY: usize = 161;
@@ -219,6 +219,29 @@ fn project_runs(
             .collect(),
         groups,
         output: t.output(matrices.iter().map(|(_, rows)| rows).sum()),
+    };
+    t.plan.push(op);
+}
+
+/// With arrays that start as a GGUF file's do. Only then may neighbouring rows, read as stored,
+/// share one address.
+pub(super) fn project_aligned(t: &mut Trial, format: Format, rows: usize, columns: usize) {
+    t.allow_when_fast(PRODUCT_ERROR);
+    let input = t.input(columns, 1.0);
+    let mut matrix = t.matrix(format, rows, columns);
+    let stored = &mut Arc::get_mut(&mut matrix).expect("it is new").stack[0];
+    for array in [&mut stored.values, &mut stored.scales, &mut stored.biases] {
+        let mut padded = vec![0; array.len() + 32];
+        let start = padded.as_ptr().align_offset(32);
+        let place = start..start + array.len();
+        padded[place.clone()].copy_from_slice(array);
+        *array = Bytes::new(padded).slice(place).expect("it is in range");
+    }
+    let op = Project {
+        input,
+        matrices: vec![matrix],
+        groups: 1,
+        output: t.output(rows),
     };
     t.plan.push(op);
 }

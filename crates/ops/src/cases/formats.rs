@@ -1,8 +1,8 @@
 //! Every format through the operations that decode it.
 
-use super::dense::{Network, Router, embed, experts, feed_forward, project};
+use super::dense::{Network, Router, embed, experts, feed_forward, project, project_aligned};
 use super::script::few;
-use super::{EXACT, FAST, Table};
+use super::{DECODE_FAST, EXACT, FAST, Table};
 use crate::{Format, STREAMS};
 
 /// One of each kind of decoding. The others take turns at the less common ways to a decoder,
@@ -34,6 +34,10 @@ pub(super) fn add_cases(table: &mut Table) {
         modes.extend((thorough || index % 3 == 0).then_some(exact));
         table.add(&name("project"), &modes, few, move |t| {
             project(t, &[(format, 161)], columns, 1);
+        });
+        // Enough rows for a plane to take several, and the last cube is not full.
+        table.add(&name("project/aligned"), &[DECODE_FAST], few, move |t| {
+            project_aligned(t, format, 1026, columns);
         });
         let sizes = Network::new(format, format, width, hidden);
         let modes = if thorough { FAST } else { &[fast] };
